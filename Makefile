@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-kit
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -38,3 +38,6 @@ test: lint
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.run
+
+gpu-kit: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_kit.build gpu-kit

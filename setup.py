@@ -6,6 +6,9 @@ from setuptools import find_packages, setup
 MAPPED = {"meshformer.hparams": "hparams", "meshformer.problems": "problems"}
 # What the tests and the benchmarks compare against. Neither is needed at run time.
 JUDGES = ["torch==2.13.0", "transformers"]
+TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff"]
+JAX = ">=0.6.2"
+LIBTPU_RUNS = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 
 setup(
     name="meshformer",
@@ -25,6 +28,7 @@ setup(
         "click>=8.2",
         "filelock>=3.16",
         "huggingface_hub>=0.30",
+        "ml_dtypes>=0.2",
         "rich>=13.7",
         "sacrebleu>=2.4",
         "safetensors>=0.5",
@@ -32,8 +36,11 @@ setup(
         "tokenizers>=0.21,<1",
     ],
     extras_require={
-        "dev": ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", *JUDGES],
-        "bench": ["jax", *JUDGES],
+        "xla": [f"jax{JAX}"],
+        "gpu": [f"jax[cuda12]{JAX}"],
+        "tpu": [f"jax[tpu]{JAX}"],
+        "dev": [*TOOLS, *JUDGES, f"jax{JAX}", f"jax[tpu]{JAX}; {LIBTPU_RUNS}"],
+        "bench": [f"jax{JAX}", *JUDGES],
         "t2t": ["tensor2tensor==1.15.7"],
     },
     entry_points={

@@ -34,7 +34,7 @@ def _work(action: str, hparams: str, folder: str) -> None:
     if action == "save":
         trainer.save(folder)
     print(memory() - imported)
-    trainer.runtime.cluster.leave()
+    trainer.backend.cluster.leave()
 
 
 def _peak(count: int, *arguments: str) -> float:

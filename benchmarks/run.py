@@ -12,6 +12,7 @@ BENCHMARKS = [
     "experts",
     "local_attention",
     "planner",
+    "compiling",
 ]
 
 if __name__ == "__main__":

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from meshformer.interop.loading import load
     from meshformer.models.base import MtfModel
     from meshformer.models.transformer import MtfTransformer
+    from meshformer.runs.averaging import average
+    from meshformer.runs.compiling import compile
+    from meshformer.runs.decoding import decode
+    from meshformer.runs.evaluation import evaluate
+    from meshformer.runs.exporting import export
+    from meshformer.runs.training import train
     from meshformer.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -28,7 +34,12 @@ __all__ = [
     "Problem",
     "ProblemHParams",
     "Trainer",
+    "average",
     "callbacks",
+    "compile",
+    "decode",
+    "evaluate",
+    "export",
     "get_hparams",
     "hparams",
     "layers",
@@ -40,6 +51,7 @@ __all__ = [
     "register_layer",
     "register_model",
     "register_problem",
+    "train",
 ]
 
 register_hparams = HPARAMS.register
@@ -53,6 +65,12 @@ _HOMES = {
     "MtfTransformer": "models.transformer",
     "Problem": "data",
     "Trainer": "training.trainer",
+    "average": "runs.averaging",
+    "compile": "runs.compiling",
+    "decode": "runs.decoding",
+    "evaluate": "runs.evaluation",
+    "export": "runs.exporting",
+    "train": "runs.training",
     "load": "interop.loading",
     "mtf": "compat",
 }

@@ -41,6 +41,19 @@ def runtime_has_started() -> bool:
     return bool(eager_context()._initialized)
 
 
+def hide_gpus() -> None:
+    """Keeps TensorFlow from taking their memory, in a process where it only compiles."""
+    if not runtime_has_started():
+        tf.config.set_visible_devices([], "GPU")
+
+
+def tf2xla() -> Any:
+    """XLA's own operations, as TensorFlow ops."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    return xla
+
+
 def eagerly() -> contextlib.AbstractContextManager[None]:
     """Eager execution, also inside a user's `tf.Graph` or after `disable_v2_behavior`."""
     return _context.eager_mode()
@@ -105,6 +118,7 @@ def call_in_graph(function: Any, arguments: Sequence[tf.Tensor]) -> Any:
         definition.signature.name,
         list(arguments),
         types,
+        name=definition.signature.name.lstrip("_"),
         attrs=attributes,
         op_def=definition.signature,
     )

@@ -5,18 +5,24 @@ import ctypes
 import functools
 import os
 import platform
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import IO, Any, cast
 
 # Logical devices cost next to nothing, and cannot be added twice. Spare ones let a later
 # trainer in the same process use a larger mesh.
 SPARE_CPU_DEVICES = 32
+MAX_CPU_DEVICES = 512
 
 # Seconds within which a lost worker ends the others, and the variable that changes it.
 WORKER_TIMEOUT = 60
 WORKER_TIMEOUT_VARIABLE = "MESHFORMER_WORKER_TIMEOUT"
+# A local worker's end of a pipe that closes when its launcher ends, however it ends.
+LIFELINE_VARIABLE = "MESHFORMER_LIFELINE"
 
 # glibc hands large blocks back to the kernel, which costs a page fault for every 4 KiB of every
 # activation in every step. By parameter: the variable and tunable that set it, and our value.
@@ -42,29 +48,87 @@ def importing_tensorflow() -> Iterator[None]:
     """Sets what TensorFlow reads as it loads, and holds back its banner unless loading fails."""
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
-        yield
+        with _postponing("keras", "jax"):
+            yield
         return
     # The banner is written before the log level is read, straight to the descriptor.
     with tempfile.TemporaryFile() as held:
-        original = os.dup(2)
-        os.dup2(held.fileno(), 2)
         try:
-            yield
+            with _redirected(2, held), _postponing("keras", "jax"):
+                yield
         except BaseException:
             held.seek(0)
-            os.write(original, held.read())
+            os.write(2, held.read())
             raise
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
 
 
-def is_in_cluster() -> bool:
-    return bool(os.environ.get("TF_CONFIG")) or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+@contextlib.contextmanager
+def _postponing(*modules: str) -> Iterator[None]:
+    """TensorFlow tries these as it loads, which takes seconds. They still load when asked for."""
+    hidden = set(modules) - sys.modules.keys()
+    sys.modules.update(cast(Any, dict.fromkeys(hidden)))
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
+def _redirected(descriptor: int, file: IO[bytes]) -> Iterator[None]:
+    original = os.dup(descriptor)
+    os.dup2(file.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(original, descriptor)
+        os.close(original)
+
+
+@contextlib.contextmanager
+def discarding_output() -> Iterator[None]:
+    """Keeps what a library prints out of the results on standard output."""
+    sys.stdout.flush()
+    with open(os.devnull, "wb") as nowhere, _redirected(1, nowhere):
+        yield
+
+
+def lacks_tensorflow(error: BaseException) -> bool:
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    return str(missing).partition(".")[0] in ("tensorflow", "mesh_tensorflow")
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def holding_interrupts() -> Iterator[None]:
+    """Ctrl-C raises only once the block has ended. A second one raises at once."""
+    usual = signal.default_int_handler
+    if not is_main_thread() or signal.getsignal(signal.SIGINT) is not usual:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
+    try:
+        yield
+    finally:
+        was_pressed = signal.signal(signal.SIGINT, usual) is usual
+    if was_pressed:
+        raise KeyboardInterrupt
+
+
+def is_launched() -> bool:
+    return LIFELINE_VARIABLE in os.environ
 
 
 def worker_timeout() -> float:
     return float(os.environ.get(WORKER_TIMEOUT_VARIABLE, WORKER_TIMEOUT))
+
+
+def start_timeout() -> float:
+    """Workers start minutes apart, where one has to pull an image or prepare data."""
+    return 5 * worker_timeout()
 
 
 def cores() -> int:
@@ -78,19 +142,27 @@ def configure_cpu(tf: Any, devices: int, sharers: int) -> None:
 
     Possible only before TensorFlow's first op.
     """
-    threading = tf.config.threading
+    threads = tf.config.threading
     chosen = {"TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"} & os.environ.keys()
-    if not chosen and not threading.get_intra_op_parallelism_threads():
+    if not chosen and not threads.get_intra_op_parallelism_threads():
         # The pool is common to a process's devices. A pool of one is never used: each device
         # then computes on the thread that runs its program.
         share = cores() // sharers
-        threading.set_intra_op_parallelism_threads(share * devices if share > 1 else 1)
+        threads.set_intra_op_parallelism_threads(share * devices if share > 1 else 1)
     cpu = tf.config.list_physical_devices("CPU")[0]
     if not tf.config.get_logical_device_configuration(cpu):
         count = max(devices, SPARE_CPU_DEVICES)
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * count
         )
+
+
+def machine_memory() -> float:
+    """All of it and not what is free now, so that the same command makes the same choice."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):
+        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
 
 
 def available_memory() -> float:

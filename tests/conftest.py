@@ -1,13 +1,21 @@
 import os
+import signal
 import tempfile
 
 # Before TensorFlow loads, here and in every process that a test starts.
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "13"
+# Tiny models spend their time compiling, and this halves it.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ.pop("TF_CONFIG", None)
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 _cache = tempfile.TemporaryDirectory(prefix="meshformer-tests-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
+# A shell ignores Ctrl-C for its background jobs, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402

@@ -13,7 +13,7 @@ import meshformer as mf
 
 ROOT = Path(__file__).parent.parent
 T2T = ROOT / "tests" / "data" / "t2t"
-IMPLS = ["simd", "placement"]
+IMPLS = ["simd", "placement", "xla"]
 VOCAB_SIZE = 37
 TINY = {
     "d_model": 16,
@@ -34,6 +34,7 @@ NO_DROPOUT = {"layer_prepostprocess_dropout": 0, "attention_dropout": 0, "relu_d
 # For processes that a test starts.
 COMMAND = [sys.executable, "-m", "meshformer"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+ENVIRONMENT.pop("JAX_NUM_CPU_DEVICES", None)
 
 
 class Result(NamedTuple):
@@ -118,6 +119,13 @@ def assert_same_as_unsplit(mesh_shape, layout, mesh_impl, make=make_batch, **val
     assert_identical(trainer.get_weights(), weights)
     assert_close(trainer.gradients(make()), results)
     return trainer
+
+
+def device_slices(trainer, name):
+    """What each device holds of a variable."""
+    variable = trainer.engine.variables()[name]
+    variable.create()
+    return [variable._read(device) for device in trainer.backend.devices]
 
 
 def loss_curve(trainer, steps=20, make=make_batch):

@@ -5,16 +5,28 @@ import json
 import numpy as np
 
 import meshformer as mf
+from meshformer.backends import open_backend
 from meshformer.compat import tf
-from meshformer.lowering.tracing import trace
-from meshformer.steps.blueprint import Blueprint
+from meshformer.compiler import Compiler
+from meshformer.compiler.lowering import lower
+from meshformer.compiler.meshes.simd import PROCESS_KEYS
+from meshformer.compiler.step_graph import step_graph
+from meshformer.config.mesh import MeshSpec
+from meshformer.program import Target, signature_of
 from tests.helpers import T2T, tiny_hparams, tiny_trainer
+
+
+def loaded(build, feed, mesh_shape, layout, impl):
+    """A graph that is no model's, ready to run on a mesh."""
+    backend = open_backend(mesh_shape, impl)
+    graph = step_graph(build, signature_of(feed), MeshSpec.parse(mesh_shape, layout))
+    return backend.load(lower(graph, backend.target, PROCESS_KEYS))
 
 
 def traced(*mesh, **values):
     problem = mf.ProblemHParams({"targets": 37})
     hparams = tiny_hparams(*mesh, problem_hparams=problem, **values)
-    return trace(Blueprint(hparams, mf.MtfTransformer).check())
+    return lower(Compiler(hparams, mf.MtfTransformer).check(), Target())
 
 
 def recorded_trainer(name, *mesh, **values):

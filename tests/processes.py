@@ -1,6 +1,7 @@
 """Runs of the real program, on loopback, that a test can watch, signal and kill."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import random
@@ -11,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.helpers import COMMAND, ENVIRONMENT, LM, overrides
+from tests.helpers import COMMAND, ENVIRONMENT, LM, ROOT, overrides
 
 
 def training_flags(folder, **hparams):
@@ -27,6 +28,31 @@ def training_flags(folder, **hparams):
         "--log_step_count_steps=1",
         "--eval_steps=2",
     ]
+
+
+def without(folder, *packages):
+    """The environment of a process in which these packages are not installed."""
+    (folder := Path(folder) / "blocked").mkdir()
+    for name in packages:
+        error = f'ModuleNotFoundError("No module named {name!r}", name={name!r})'
+        (folder / f"{name}.py").write_text(f"raise {error}")
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+
+
+def listening_addresses(pid):
+    """Those of a process's TCP servers."""
+    sockets = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sockets.add(os.readlink(descriptor))
+    for table in ("tcp", "tcp6"):
+        for fields in map(str.split, Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]):
+            if fields[3] == "0A" and f"socket:[{fields[9]}]" in sockets:
+                # In words of four bytes, each the other way round.
+                raw = bytes.fromhex(fields[1].partition(":")[0])
+                words = (raw[start : start + 4][::-1] for start in range(0, len(raw), 4))
+                address = ipaddress.ip_address(b"".join(words))
+                yield str(getattr(address, "ipv4_mapped", None) or address)
 
 
 class Process:

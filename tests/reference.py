@@ -151,9 +151,9 @@ class Reference:
     def moe(self, x, scope, stack, memory):
         y, router = np.zeros_like(x), self.w[f"{scope}/dense/kernel"]
         for rows, results, capacity in self.groups(x, y, self.h.moe_num_experts, 1):
-            for row, expert, gate, seated in self.route(rows, router, capacity):
-                self.tallies[scope].update([expert] + [None] * (not seated))
-                results[row] += seated * gate * self.expert(rows[row], f"{scope}/x", expert)
+            for row, expert, gate, assigned in self.route(rows, router, capacity):
+                self.tallies[scope].update([expert] + [None] * (not assigned))
+                results[row] += assigned * gate * self.expert(rows[row], f"{scope}/x", expert)
         return y
 
     def hmoe(self, x, scope, stack, memory):
@@ -162,17 +162,17 @@ class Reference:
             outer = list(self.route(rows, self.w[f"{scope}/dense/kernel"], capacity))
             room = max(4, int(capacity * h.moe_capacity_factor_second_level / h.moe_expert_y))
             for team, router in enumerate(self.w[f"{scope}/dense_1/kernel"]):
-                sent = [(row, gate) for row, e, gate, seated in outer if seated and e == team]
+                sent = [(row, gate) for row, e, gate, assigned in outer if assigned and e == team]
                 if not sent:
                     continue
                 scale = 0.5 if h.moe_gating == "top_2" else 1
                 inner = self.route(
                     rows[[row for row, _ in sent]], router, min(room, capacity), scale
                 )
-                for index, member, gate, seated in inner:
+                for index, member, gate, assigned in inner:
                     row, team_gate = sent[index]
                     output = self.expert(rows[row], f"{scope}/expert", (member, team))
-                    results[row] += seated * team_gate * gate * output
+                    results[row] += assigned * team_gate * gate * output
         return y
 
     def none(self, x, scope, stack, memory):

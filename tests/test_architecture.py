@@ -13,13 +13,17 @@ from tests.helpers import ENVIRONMENT, ROOT
 # A package may import only those on lower lines.
 LEVELS = [
     ["cli"],
-    ["interop", "callbacks"],
+    ["runs"],
+    ["interop", "verify", "callbacks"],
     ["training"],
     ["planning", "decoding"],
-    ["steps", "problems", "hparams"],
-    ["lowering", "models", "checkpoint", "data"],
+    ["backends"],
+    ["compiler"],
+    ["models"],
     ["layers"],
     ["ops"],
+    ["program", "problems", "hparams"],
+    ["data", "checkpoint"],
     ["compat"],
     ["config", "process"],
 ]
@@ -61,6 +65,26 @@ def test_only_compat_imports_tensorflow():
         if any(name.split(".")[0] in ("tensorflow", "mesh_tensorflow") for name in imports(path))
     }
     assert importers == {"compat"}
+
+
+def test_only_the_xla_back_end_imports_jax():
+    importers = {p.name for p in SOURCES if any(n.split(".")[0] == "jax" for n in imports(p))}
+    assert importers == {"runtime.py"}
+
+
+def test_the_half_that_runs_imports_with_tensorflow_and_jax_blocked():
+    modules = [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for path, package in SOURCES.items()
+        if package in ("training", "decoding", "runs", "cli", "program", "data", "checkpoint")
+    ]
+    program = (
+        "import importlib, sys;"
+        "sys.modules.update(tensorflow=None, mesh_tensorflow=None, jax=None);"
+        "[importlib.import_module(name) for name in sys.argv[1:]]"
+    )
+    assert len(modules) > 80
+    subprocess.check_call([sys.executable, "-c", program, *modules], env=ENVIRONMENT)
 
 
 def test_layers_and_models_know_nothing_of_the_mesh():

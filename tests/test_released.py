@@ -52,7 +52,12 @@ def test_the_trainers_methods_and_the_console_scripts():
 
 @pytest.mark.parametrize(
     ("name", "impl", "tolerance"),
-    [("chars", "simd", 1e-5), ("bpe", "simd", 1e-5), ("bytes", "simd", 2e-3)],
+    [
+        ("chars", "simd", 1e-5),
+        ("chars", "xla", 1e-5),
+        ("bpe", "simd", 1e-5),
+        ("bytes", "simd", 2e-3),
+    ],
 )
 def test_a_run_evaluates_decodes_and_continues_the_same(cli, tmp_path, name, impl, tolerance):
     """The texts are gone, so the prepared data must open too. `bytes` is in float16."""

@@ -2,12 +2,13 @@
 
 from benchmarks.workloads import WORKLOADS
 from meshformer import MtfTransformer, ProblemHParams
-from meshformer.lowering.tracing import trace
-from meshformer.steps.blueprint import Blueprint
+from meshformer.compiler import Compiler
+from meshformer.compiler.lowering import lower
+from meshformer.program import Target
 
 
 def make(hparams: str):
     model = WORKLOADS["small"]
     settings = model.hparams(hparams)
     settings.problem_hparams = ProblemHParams({"targets": model.vocab})
-    return lambda: len(trace(Blueprint(settings, MtfTransformer).check()).outputs)
+    return lambda: len(lower(Compiler(settings, MtfTransformer).check(), Target()).outputs)

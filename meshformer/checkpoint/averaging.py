@@ -8,23 +8,28 @@ from meshformer.checkpoint.reader import Checkpoint
 from meshformer.checkpoint.store import CheckpointStore
 from meshformer.checkpoint.writer import Slice, write_part
 from meshformer.config.errors import MeshformerError
+from meshformer.config.roles import Role
 
 
 def write_average(checkpoints: Sequence[Checkpoint], store: CheckpointStore) -> None:
     """It has the last checkpoint's step, and no optimizer state."""
     last = checkpoints[-1]
-    shapes = {name: last.shapes[name] for name in last.state["weights"]}
+    roles = {name: role for name, role in last.roles.items() if role.defines_model}
+    shapes = {name: last.shapes[name] for name in roles}
     for checkpoint in checkpoints:
         if any(checkpoint.shapes.get(name) != shape for name, shape in shapes.items()):
             raise MeshformerError(f"{checkpoint.folder} and {last.folder} hold different models.")
 
     def means() -> Iterator[Slice]:
         for name, shape in shapes.items():
-            total = np.zeros(shape)
-            for checkpoint in checkpoints:
-                total += checkpoint.read(name)
+            value = last.read(name)
+            # A counter or a table of ids has no mean.
+            if roles[name] != Role.FROZEN_WEIGHT and value.dtype.kind == "f":
+                total = sum((checkpoint.read(name) for checkpoint in checkpoints), np.zeros(shape))
+                value = np.asarray(total / len(checkpoints), value.dtype)
             whole = tuple(slice(0, size) for size in shape)
-            yield Slice(name, shape, whole, np.asarray(total / len(checkpoints), np.float32))
+            yield Slice(name, shape, whole, value)
 
     write_part(store.partial_folder(last.step), 0, means())
-    store.commit(last.step, {**last.state, "updates": 0, "eval_loss": None}, workers=1)
+    state = {name: value for name, value in last.state.items() if name != "weights"}
+    store.commit(last.step, state | {"roles": roles, "updates": 0, "eval_loss": None}, workers=1)

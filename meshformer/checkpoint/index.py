@@ -12,7 +12,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.files import NewerFormatError, read_json, write_json
 from meshformer.config.mesh import Region
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "index.json"
 # No separator, so an index cannot name a file outside its folder.
 _SLICE_FILE = re.compile(r"[\w-]+\.safetensors", re.ASCII)

@@ -7,7 +7,9 @@ import numpy as np
 import safetensors
 
 from meshformer.checkpoint.index import DamagedCheckpointError, Piece, read_index
+from meshformer.checkpoint.snapshot import Snapshot
 from meshformer.config.mesh import Region
+from meshformer.config.roles import Role
 
 
 def _relative(region: Region, origin: Region) -> Region:
@@ -25,6 +27,26 @@ class Checkpoint:
         self._index = read_index(folder)
         self.step, self.state = self._index.step, self._index.state
         self.shapes = {name: entry.shape for name, entry in self._index.tensors.items()}
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        if "roles" in self.state:
+            return {name: Role(role) for name, role in self.state["roles"].items()}
+        # Format 1 lists its weights, and tells the rest by their names.
+        weights = set(self.state["weights"])
+
+        def role(name: str) -> Role:
+            if name in weights:
+                return Role.WEIGHT
+            if name.rpartition("_slot_")[0] in weights:
+                return Role.OPTIMIZER_SLOT
+            return Role.RECURRENT_STATE if name.endswith("carried_state") else Role.MODEL_STATE
+
+        return {name: role(name) for name in self.shapes}
+
+    def snapshot(self) -> Snapshot:
+        name = f"the checkpoint {self.folder}"
+        return Snapshot(name, self.shapes, self.roles, self.read, self.step, self.state)
 
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
         """Opens, and checks, only the pieces that `region` touches."""

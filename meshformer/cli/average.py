@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+import meshformer as mf
 from meshformer.cli.flags import json_flag
-from meshformer.config.errors import MeshformerError
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -20,22 +20,7 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 @json_flag
 def command(model_dir: Path, output_dir: Path, n: int, as_json: bool) -> None:
     """Average the weights of a run's last checkpoints."""
-    from meshformer.checkpoint.averaging import write_average
-    from meshformer.data import load_vocabulary
-    from meshformer.training.run_folder import RunFolder
-
-    source, result = RunFolder(model_dir), RunFolder(output_dir)
-    settings, steps = source.read_settings(), source.checkpoints.steps()[-n:]
-    if not steps:
-        raise MeshformerError(f"there is no checkpoint in {source.path} yet.")
-    if result.exists():
-        raise MeshformerError(f"{result.path} holds a run already. Name a new --output_dir.")
-    checkpoints = [source.checkpoints.open(step) for step in steps]
-    with result.locked():
-        write_average(checkpoints, result.checkpoints)
-        if vocabulary := load_vocabulary(source.path):
-            vocabulary.save(result.path)
-        result.write_settings(settings)
+    steps = mf.average(model_dir, output_dir, n)
     fewer = f" (there are only {len(steps)})" * (len(steps) < n)
-    message = f"Averaged steps {', '.join(map(str, steps))}{fewer} into {result.path}."
-    click.echo(json.dumps({"steps": steps, "output_dir": str(result.path)}) if as_json else message)
+    message = f"Averaged steps {', '.join(map(str, steps))}{fewer} into {output_dir}."
+    click.echo(json.dumps({"steps": steps, "output_dir": str(output_dir)}) if as_json else message)

@@ -1,17 +1,9 @@
 """The flags that say where the data is."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import click
 
-from meshformer.data import DataSpec
+from meshformer.cli.flags import combined
 
-NO_VOCABULARY = (
-    "this model has no vocabulary, so it cannot read text. Name the one it was trained with by "
-    "--vocab, or by --problem and --data_dir."
-)
 _FLAGS = {
     "problem": ("NAME", "A registered data set; `meshformer list` shows them."),
     "train_data": ("PATH", "Your own text or pairs: a file, a glob or a folder."),
@@ -25,25 +17,11 @@ _FLAGS = {
     "data_dir": ("FOLDER", "Where tokenised data is kept. Default: the user's cache."),
     "tmp_dir": ("FOLDER", "Where downloads are kept and looked for. Default: the user's cache."),
 }
+_OPTIONS = {
+    name: click.option(f"--{name}", metavar=metavar, help=text)
+    for name, (metavar, text) in _FLAGS.items()
+}
 
-
-def vocabulary_flags(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only the flags that can name the vocabulary of a model that holds none."""
-    return data_flags(function, ("problem", "data_dir", "vocab"))
-
-
-def data_flags(
-    function: Callable[..., Any], names: Sequence[str] = tuple(_FLAGS)
-) -> Callable[..., Any]:
-    """Adds the data flags to a command, which receives them as one argument, `data`."""
-
-    @functools.wraps(function)
-    def with_spec(*args: Any, **flags: Any) -> Any:
-        data = DataSpec(**{name: flags.pop(name) for name in names})
-        return function(*args, data=data, **flags)
-
-    decorated: Callable[..., Any] = with_spec
-    for name in reversed(names):
-        metavar, text = _FLAGS[name]
-        decorated = click.option(f"--{name}", metavar=metavar, help=text)(decorated)
-    return decorated
+data_flags = combined(*_OPTIONS.values())
+# Only those that can name the vocabulary of a model that holds none.
+vocabulary_flags = combined(*(_OPTIONS[name] for name in ("problem", "data_dir", "vocab")))

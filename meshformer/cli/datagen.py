@@ -10,14 +10,14 @@ from meshformer.cli.flags import json_flag, usr_dir_flag
 from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.config.registry import HPARAMS
 from meshformer.data import DataSpec, prepare
-from meshformer.data.own_files import (
+from meshformer.data.preparation import describe
+from meshformer.data.readers.own_files import (
     JSON_SUFFIXES,
     TABLE_SUFFIXES,
     MissingFilesError,
     find_files,
     suffix_of,
 )
-from meshformer.data.preparation import describe
 
 
 @click.command("datagen", cls=T2TCommand)
@@ -30,8 +30,9 @@ from meshformer.data.preparation import describe
 )
 @usr_dir_flag
 @json_flag
-def command(data: DataSpec, hparams_set: str | None, as_json: bool) -> None:
+def command(hparams_set: str | None, as_json: bool, **flags: str | None) -> None:
     """Download and tokenise data ahead of training."""
+    data = DataSpec(**flags)
     prepared = prepare(data, _has_inputs(data, hparams_set))
     vocabulary = prepared.vocabulary
     if as_json:

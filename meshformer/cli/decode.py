@@ -1,6 +1,5 @@
 """meshformer decode"""
 
-import collections
 import contextlib
 import functools
 import logging
@@ -9,26 +8,30 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
-from meshformer.cli.data_flags import NO_VOCABULARY, vocabulary_flags
-from meshformer.cli.flags import hparams_flag, output_dir_flag, step_flag, switch, usr_dir_flag
+from meshformer.cli.data_flags import vocabulary_flags
+from meshformer.cli.flags import (
+    hparams_flag,
+    output_dir_flag,
+    precompiled_flag,
+    run_usr_dir_flag,
+    step_flag,
+    switch,
+)
 from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.cli.workers import worker_flags
 from meshformer.config.errors import MeshformerError, RunError
 from meshformer.config.files import write_atomically
-from meshformer.config.options import assignments
-from meshformer.data import DataSpec, read_lines
+from meshformer.data import read_lines
 from meshformer.decoding.options import DecodeOptions
-
-if TYPE_CHECKING:
-    from meshformer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-TRANSLATION_BEAM_SIZE = 4
+Advance = Callable[[int], None] | None
+
 # Whatever some tool takes for the end of a line.
 _LINE_ENDS = "\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
 
@@ -67,21 +70,17 @@ def output_line(beams: list[tuple[str, float]], options: DecodeOptions) -> str:
 @hparams_flag
 @step_flag
 @vocabulary_flags
-@usr_dir_flag
+@precompiled_flag
+@run_usr_dir_flag
 @worker_flags
 def command(
-    output_dir: Path,
     decode_from_file: str | None,
     decode_to_file: Path | None,
-    decode_hparams: str,
     decode_interactive: bool,
     encoding: str | None,
-    hparams: str,
-    checkpoint_step: int | None,
-    data: DataSpec,
+    **flags: Any,
 ) -> None:
     """Translate lines, or continue prompts: one line out for each line in."""
-    options = DecodeOptions().parse(decode_hparams)
     if decode_interactive and (decode_from_file or decode_to_file):
         raise MeshformerError("--decode_interactive reads and writes the terminal, not files.")
     if decode_to_file:
@@ -92,14 +91,14 @@ def command(
         else None
     )
 
-    from meshformer.interop.loading import open_source
+    from meshformer.runs.decoding import Decoder
 
-    source = open_source(output_dir, checkpoint_step).with_vocabulary_of(data)
-    trainer = source.trainer(hparams)
-    source.restore(trainer, weights_only=True)
-    log.info(trainer.summary())
-    cluster, decode = trainer.runtime.cluster, _decoder(trainer, options, decode_hparams)
-    cluster.require_agreement(options.values())
+    decoder = Decoder(**flags)
+    cluster = decoder.cluster
+
+    def decode(lines: list[str], advance: Advance) -> str:
+        return "".join(output_line(beams, decoder.options) for beams in decoder(lines, advance))
+
     typed = (
         read_lines(sys.stdin.buffer, encoding) if lines is None and cluster.is_chief else iter(())
     )
@@ -120,31 +119,6 @@ def _check_destination(path: Path, source: str | None) -> None:
         raise MeshformerError(f"cannot write {path}: its folder is missing, or not writable.")
     if source and path.exists() and os.path.exists(source) and path.samefile(source):
         raise MeshformerError(f"{path} is both the input and the output. Choose another output.")
-
-
-Advance = Callable[[int], None] | None
-
-
-def _decoder(
-    trainer: "Trainer", options: DecodeOptions, given: str
-) -> Callable[[list[str], Advance], str]:
-    vocabulary = trainer.vocabulary
-    if vocabulary is None:
-        raise MeshformerError(f"{NO_VOCABULARY} Trainer.generate takes ids.")
-    if (
-        trainer.generator.translates
-        and not options.asks_to_sample
-        and "beam_size" not in dict(assignments(given))
-    ):
-        options.beam_size = TRANSLATION_BEAM_SIZE
-
-    seen = collections.Counter[int]()
-
-    def decode(lines: list[str], advance: Advance) -> str:
-        results = trainer.generator.texts(lines, vocabulary, options, advance, seen)
-        return "".join(output_line(beams, options) for beams in results)
-
-    return decode
 
 
 def _ask(typed: Iterator[str]) -> str | None:

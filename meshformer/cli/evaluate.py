@@ -1,14 +1,32 @@
 """meshformer eval"""
 
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 import click
 
+import meshformer as mf
+from meshformer.backends import cluster_spec
+from meshformer.checkpoint.run_folder import json_line
 from meshformer.cli.data_flags import data_flags
-from meshformer.cli.flags import hparams_flag, json_flag, output_dir_flag, step_flag, usr_dir_flag
+from meshformer.cli.flags import (
+    hparams_flag,
+    json_flag,
+    output_dir_flag,
+    precompiled_flag,
+    run_usr_dir_flag,
+    step_flag,
+)
 from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.cli.workers import worker_flags
-from meshformer.data import DataSpec
+
+
+def show_metrics(metrics: Mapping[str, float], as_json: bool) -> None:
+    if cluster_spec().index == 0:
+        lines = (
+            f"{n:22} {x:,}" if isinstance(x, int) else f"{n:22} {x:.4f}" for n, x in metrics.items()
+        )
+        click.echo(json_line(metrics) if as_json else "\n".join(lines))
 
 
 @click.command("eval", cls=T2TCommand)
@@ -17,18 +35,10 @@ from meshformer.data import DataSpec
 @step_flag
 @data_flags
 @click.option("--eval_steps", type=click.IntRange(1), help="Most batches to read. Default: all.")
-@usr_dir_flag
+@precompiled_flag
+@run_usr_dir_flag
 @json_flag
 @worker_flags
-def command(
-    output_dir: Path,
-    hparams: str,
-    data: DataSpec,
-    checkpoint_step: int | None,
-    eval_steps: int | None,
-    as_json: bool,
-) -> None:
+def command(as_json: bool, **flags: Any) -> None:
     """Report a run's loss, perplexity and accuracy."""
-    from meshformer.cli.evaluation_job import evaluate
-
-    evaluate(output_dir, hparams, data, checkpoint_step, eval_steps, as_json)
+    show_metrics(mf.evaluate(**flags), as_json)

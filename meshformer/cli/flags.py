@@ -1,20 +1,29 @@
 """Flags that several commands share."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from meshformer.cli.usr_dir import on_flag, on_run_folder
+from meshformer.runs import usr_dir
 
-usr_dir_flag = click.option(
+
+def combined(*flags: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda command: functools.reduce(lambda x, flag: flag(x), reversed(flags), command)
+
+
+_usr_dir_flag = functools.partial(
+    click.option,
     "--t2t_usr_dir",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    callback=on_flag,
-    expose_value=False,
-    is_eager=True,
     help="A folder of Python that registers your own problems, sets, models or layers.",
+)
+# For a command that works on a run, which may bring its own folder.
+run_usr_dir_flag = _usr_dir_flag()
+usr_dir_flag = _usr_dir_flag(
+    callback=lambda _, __, folder: usr_dir.load(folder), expose_value=False, is_eager=True
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 hparams_flag = click.option(
@@ -24,7 +33,6 @@ output_dir_flag = click.option(
     "--output_dir",
     required=True,
     type=click.Path(file_okay=False, path_type=Path),
-    callback=on_run_folder,
     help="The run's folder.",
 )
 step_flag = click.option(
@@ -34,8 +42,20 @@ step_flag = click.option(
 )
 
 
-def switch(name: str, text: str) -> Callable[[Any], Any]:
+def switch(name: str, text: str, is_used: bool = True) -> Callable[[Any], Any]:
     """A boolean flag that, as in Tensor2Tensor, also takes `=true` or `=false`."""
     return click.option(
-        name, type=bool, is_flag=False, flag_value=True, default=False, metavar="", help=text
+        name,
+        type=bool,
+        is_flag=False,
+        flag_value=True,
+        default=False,
+        metavar="",
+        help=text,
+        expose_value=is_used,
     )
+
+
+precompiled_flag = switch(
+    "--precompiled", "Run the programs that `meshformer compile` stored. Needs no TensorFlow."
+)

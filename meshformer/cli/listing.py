@@ -6,7 +6,7 @@ import click
 
 from meshformer.cli.flags import json_flag, usr_dir_flag
 from meshformer.config.registry import HPARAMS, MODELS, PROBLEMS
-from meshformer.data import t2t_problems
+from meshformer.data.t2t import problems as t2t_problems
 
 
 def show_registry(as_json: bool = False) -> None:

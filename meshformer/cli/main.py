@@ -11,6 +11,7 @@ from typing import NoReturn
 import click
 
 import meshformer
+from meshformer import process
 from meshformer.config.errors import MeshformerError, RunError, suggestion
 
 # Each command and its module.
@@ -18,6 +19,7 @@ COMMANDS = {
     "train": "train",
     "eval": "evaluate",
     "decode": "decode",
+    "compile": "compile",
     "plan": "plan",
     "verify": "verify",
     "export": "export",
@@ -83,6 +85,12 @@ def run(arguments: Sequence[str]) -> int:
         advice = "`meshformer plan --devices=N` shows what a model needs and how to fit it."
         print(f"error: out of memory. {error}\n{advice}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:
+        if not process.lacks_tensorflow(error):
+            raise
+        advice = "Install it, or run `meshformer compile` where it is and add --precompiled here."
+        print(f"error: this needs {error.name}. {advice}", file=sys.stderr)
+        return 2
     except click.Abort:
         return 130
     finally:
@@ -92,7 +100,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main(*command: str) -> NoReturn:
     status = run([*command, *sys.argv[1:]])
-    if status and "tensorflow" in sys.modules:
+    if status and sys.modules.keys() & {"tensorflow", "jax"}:
         # A thread that is still inside a collective would hold up an orderly exit.
         sys.stdout.flush()
         sys.stderr.flush()

@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from meshformer.cli.flags import hparams_flag, usr_dir_flag
+from meshformer.cli.flags import combined, hparams_flag, usr_dir_flag
 from meshformer.config.hparams import HParams, get_hparams
 from meshformer.config.problem_hparams import ProblemHParams
 
 
 def model_flags(vocab_size: int) -> Callable[[Any], Any]:
-    flags = [
+    return combined(
         click.option("--hparams_set", required=True, metavar="NAME", help="See `meshformer list`."),
         hparams_flag,
         click.option(
@@ -24,14 +24,7 @@ def model_flags(vocab_size: int) -> Callable[[Any], Any]:
             help=f"Ids in the vocabulary. Default: the set's own, or else {vocab_size}.",
         ),
         usr_dir_flag,
-    ]
-
-    def decorate(command: Any) -> Any:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return decorate
+    )
 
 
 def described(hparams_set: str, overrides: str, vocab_size: int | None, default: int) -> HParams:

@@ -5,7 +5,7 @@ import re
 
 import click
 
-from meshformer.cli import launcher
+from meshformer import process
 from meshformer.config.errors import MeshformerError
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ IGNORED = """
 """.split()  # noqa: SIM905
 
 _CLUSTER = "there are no parameter servers: use --workers=N, or TF_CONFIG with workers only"
-_TPU = "TPUs are not supported"
+_TPU = "a run takes the TPUs of the machines that it is started on, with the extra `tpu`"
 _STOPPING = "early stopping waits for any fall of the evaluation loss"
 _WHOLE = "datagen writes all of one problem"
 # The value that asks for nothing, and why any other is refused.
@@ -90,7 +90,7 @@ class T2TCommand(click.Command):
         if options := ctx.params.get("decode_hparams"):
             ignored += [f"{name} in --decode_hparams" for name in _LOGGING.findall(options)]
             ctx.params["decode_hparams"] = _LOGGING.sub("", options)
-        if ignored and not launcher.is_launched():
+        if ignored and not process.is_launched():
             log.warning(
                 f"ignoring {', '.join(dict.fromkeys(ignored))}, which this command does not need. "
                 "The devices follow from mesh_shape, and a saved model has its own hparams."

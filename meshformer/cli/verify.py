@@ -15,7 +15,7 @@ from meshformer.config.mesh import MeshSpec
 from meshformer.config.registry import MODELS
 
 if TYPE_CHECKING:
-    from meshformer.training.verification import Verdict
+    from meshformer.verify.verification import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def command(
 ) -> int:
     """Check that a mesh gives the unsplit results. Exits with 1 if it does not."""
     settings = described(hparams_set, hparams, vocab_size, VOCAB_SIZE)
-    from meshformer.training.verification import verify
+    from meshformer.verify.verification import verify
 
     if shrink:
         settings = _shrunk(settings, model)
@@ -74,10 +74,10 @@ def _shrunk(settings: HParams, model: str) -> HParams:
 
 
 def _show(verdict: "Verdict", settings: HParams) -> None:
-    from meshformer.training.probing import TOLERANCE
+    from meshformer.verify.divergence import TOLERANCE
 
     click.echo(
-        f'Mesh "{settings.mesh_shape}" with layout "{verdict.layout}" ({settings.mesh_impl}) '
+        f'Mesh "{settings.mesh_shape}" with layout "{verdict.layout}" ({verdict.mesh_impl}) '
         f"against one device: {verdict.steps} step{'s' * (verdict.steps > 1)} in float32.\n"
     )
     click.echo(f"{'':10} {'largest difference':>18} {'relative':>9}")

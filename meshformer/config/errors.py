@@ -1,7 +1,9 @@
 """The errors that users are meant to read."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class MeshformerError(ValueError):
@@ -27,3 +29,10 @@ def either(choices: Iterable[object]) -> str:
     """'a, b or c'."""
     *most, last = map(str, choices)
     return f"{', '.join(most)} or {last}" if most else last
+
+
+def check_count(argument: str, value: Any, least: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise MeshformerError(
+            f"{argument} must be a whole number of at least {least}, and is {value!r}."
+        )

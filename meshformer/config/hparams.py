@@ -42,10 +42,11 @@ class HParams(Options):
         "Which dimension is split over which axis, as `dimension:axis;...`, or `auto`.",
     )
     mesh_impl: str = option(
-        "simd",
-        "One program that every device runs, or one graph with a copy of each op a device.",
-        choices=("simd", "placement"),
+        "auto",
+        "How the mesh runs. `auto` is `xla` where JAX has a GPU or a TPU, and else `simd`.",
+        choices=("auto", "xla", "simd", "placement"),
     )
+    scan_layers: bool = option(True, "Under `xla`, equal blocks are compiled once, as a loop.")
     storage_layout: str = option(
         "", "Further splits for stored weights and optimizer state only, as `d_model:batch`."
     )

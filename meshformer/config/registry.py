@@ -49,6 +49,10 @@ class Registry:
         self._import_built_in("*")
         return sorted({*self._entries, *self._built_in} - {"*"})
 
+    def imported(self, name: str) -> Any:
+        """The entry if its module has been imported, and else None."""
+        return self._entries.get(name)
+
     def name_of(self, entry: Any) -> str | None:
         return next((name for name, known in self._entries.items() if known is entry), None)
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data.cache import digest, make_once
-from meshformer.data.own_files import OwnFiles
 from meshformer.data.problem import EncodedProblem
-from meshformer.data.source import Source
+from meshformer.data.readers.own_files import OwnFiles
 from meshformer.data.spec import DataSpec
-from meshformer.data.splits import HOLD_OUT_PERIOD, PairSplit, Split
-from meshformer.data.token_files import open_split, write_split
-from meshformer.data.vocabulary import Vocabulary
-from meshformer.data.vocabulary_kinds import is_learned, load_vocabulary, make_vocabulary
+from meshformer.data.store.cache import digest, make_once
+from meshformer.data.store.source import TextSource
+from meshformer.data.store.splits import HOLD_OUT_PERIOD, PairSplit, Split
+from meshformer.data.store.token_files import open_split, write_split
+from meshformer.data.vocabularies.base import Vocabulary
+from meshformer.data.vocabularies.kinds import is_learned, load_vocabulary, make_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def given_vocabulary(spec: DataSpec) -> Vocabulary | None:
     return None if is_learned(spec.vocab_or_default) else make_vocabulary(spec.vocab_or_default)
 
 
-def _learned_vocabulary(spec: str, source: Source, folder: Path) -> Vocabulary:
+def _learned_vocabulary(spec: str, source: TextSource, folder: Path) -> Vocabulary:
     def learn(destination: Path) -> None:
         logger.info("Learning the vocabulary %s from %s.", spec, source.name)
         examples: Iterable[Sequence[str]] = source.pairs()
@@ -100,7 +100,7 @@ def _learned_vocabulary(spec: str, source: Source, folder: Path) -> Vocabulary:
     return vocabulary
 
 
-def _tokenised(source: Source, vocabulary: Vocabulary, folder: Path) -> Split:
+def _tokenised(source: TextSource, vocabulary: Vocabulary, folder: Path) -> Split:
     def write(destination: Path) -> None:
         logger.info("Tokenising %s into %s.", source.name, source.folder)
         write_split(destination, source, vocabulary)
@@ -110,7 +110,7 @@ def _tokenised(source: Source, vocabulary: Vocabulary, folder: Path) -> Split:
     return open_split(folder, source.name, vocabulary)
 
 
-def _evaluation_split(source: Source | None, vocabulary: Vocabulary) -> Split | None:
+def _evaluation_split(source: TextSource | None, vocabulary: Vocabulary) -> Split | None:
     if source is None:
         return None
     with source.up_to_date_folder() as folder:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data.vocabulary import Vocabulary
+from meshformer.data.vocabularies.base import Vocabulary
 
 # A long document of a language model may be given as consecutive pieces of text.
 Sample = Mapping[str, str | Iterable[str]]

@@ -8,13 +8,13 @@ from typing import Any
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.registry import PROBLEMS
-from meshformer.data.cache import user_cache
-from meshformer.data.lines import check_encoding
-from meshformer.data.own_files import OwnFiles
 from meshformer.data.problem import DatasetSplit, EncodedProblem, Problem
-from meshformer.data.source import Source
-from meshformer.data.t2t_problems import find_problem, registered_names
-from meshformer.data.vocabulary_kinds import check_vocabulary_spec, is_path
+from meshformer.data.readers.lines import check_encoding
+from meshformer.data.readers.own_files import OwnFiles
+from meshformer.data.store.cache import user_cache
+from meshformer.data.store.source import TextSource
+from meshformer.data.t2t.problems import find_problem, registered_names
+from meshformer.data.vocabularies.kinds import check_vocabulary_spec, is_path
 
 _PATHS = ("train_data", "train_targets", "eval_data", "eval_targets", "data_dir", "tmp_dir")
 _PAIR_FLAGS = ("train_targets", "eval_targets", "input_column")
@@ -91,7 +91,7 @@ class DataSpec:
         if self.vocab and for_training:
             check_vocabulary_spec(self.vocab)
 
-    def sources(self, has_inputs: bool) -> tuple[Source | None, Source | None]:
+    def sources(self, has_inputs: bool) -> tuple[TextSource | None, TextSource | None]:
         """The training and the evaluation data, where there is any."""
         train = evaluation = None
         if self.problem:
@@ -152,21 +152,23 @@ class DataSpec:
             )
         return problem_class()
 
-    def _problem_source(self, problem: Problem, split: DatasetSplit) -> Source:
+    def _problem_source(self, problem: Problem, split: DatasetSplit) -> TextSource:
         name = f"{self.problem} ({split})"
         if isinstance(problem, EncodedProblem):
             # Tensor2Tensor's folder stays as it is, and may be read-only.
             data_dir, tmp_dir = self._folders()
-            return Source(name, [name, data_dir], problem, split, user_cache() / "data", tmp_dir)
-        return Source(name, [name, type(problem).__module__], problem, split, *self._folders())
+            return TextSource(
+                name, [name, data_dir], problem, split, user_cache() / "data", tmp_dir
+            )
+        return TextSource(name, [name, type(problem).__module__], problem, split, *self._folders())
 
-    def _file_source(self, data: str, targets: str | None, has_inputs: bool) -> Source:
+    def _file_source(self, data: str, targets: str | None, has_inputs: bool) -> TextSource:
         columns = (None, None) if targets else (self.input_column, self.target_column)
         files = OwnFiles(
             _absolute(data), targets and _absolute(targets), has_inputs, *columns, self.encoding
         )
         identity = dataclasses.astuple(files)
-        return Source(files.data, identity, files, DatasetSplit.TRAIN, *self._folders())
+        return TextSource(files.data, identity, files, DatasetSplit.TRAIN, *self._folders())
 
     def _folders(self) -> tuple[Path, Path]:
         return (

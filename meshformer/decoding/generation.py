@@ -10,16 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
 from meshformer.data import Vocabulary
 from meshformer.decoding.options import DecodeOptions
 from meshformer.decoding.search import Hypothesis, Sampler, beam_search, sample
 from meshformer.decoding.session import Session, decoder_of
-from meshformer.lowering.runtime import Runtime
-from meshformer.steps.blueprint import Blueprint
+from meshformer.program import Executor
+from meshformer.program.shapes import BatchShapes
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 32
+
+
+def lines_in_a_batch(shapes: BatchShapes, options: DecodeOptions, lines: int) -> int:
+    """One of few sizes, since each is compiled."""
+    least = DEFAULT_BATCH_SIZE if shapes.fixed else 1 << (lines - 1).bit_length()
+    size = options.batch_size or min(DEFAULT_BATCH_SIZE, least)
+    return shapes.row_multiple * math.ceil(size / shapes.row_multiple)
 
 
 class _Line(NamedTuple):
@@ -31,14 +39,14 @@ class _Line(NamedTuple):
 
 
 class Generator:
-    def __init__(self, blueprint: Blueprint, runtime: Runtime) -> None:
-        self._blueprint, self._hparams = blueprint, blueprint.hparams
-        self.session = Session(blueprint, runtime)
+    def __init__(self, hparams: HParams, executor: Executor) -> None:
+        self._source, self._hparams = executor.source, hparams
+        self.session = Session(executor)
 
     @property
     def translates(self) -> bool:
         """Whether lines are inputs to an encoder, and not prompts to continue."""
-        return decoder_of(self._blueprint).has_encoder
+        return decoder_of(self._source).has_encoder
 
     def generate(
         self, inputs: Any, vocabulary: Vocabulary | None, options: Mapping[str, Any]
@@ -99,7 +107,7 @@ class Generator:
 
     def _ids(self, number: int, row: Any) -> list[int]:
         """A row without its padding."""
-        model = decoder_of(self._blueprint)
+        model = decoder_of(self._source)
         size = model.problem.vocab_size[model.sides[0]]
         array = np.asarray(row)
         array = array[:, 0, 0] if array.shape[1:] == (1, 1) else array
@@ -117,7 +125,7 @@ class Generator:
         return ids
 
     def _arrays(self, results: list[list[Hypothesis]], options: DecodeOptions) -> tuple[Any, Any]:
-        problem = decoder_of(self._blueprint).problem
+        problem = decoder_of(self._source).problem
         longest = max((len(beam.ids) for beams in results for beam in beams), default=0)
         shape = len(results), options.beam_size if options.return_beams else 1
         filler = problem.eos_id if problem.pad_id is None else problem.pad_id
@@ -155,7 +163,7 @@ class Generator:
         on_progress: Callable[[int], None] | None,
         seen: collections.Counter[int],
     ) -> list[list[Hypothesis]]:
-        model = decoder_of(self._blueprint)
+        model = decoder_of(self._source)
         sampler = Sampler(options.temperature(self._hparams), options.top_k, options.top_p)
         lines = []
         for number, row in enumerate(rows, 1):
@@ -165,9 +173,7 @@ class Generator:
             random = np.random.default_rng([options.seed % 2**64, key, seen[key]])
             lines.append(_Line(*self._fitted(number, row, model.has_encoder, options), random))
 
-        # Few sizes of batch, since each is traced.
-        size = options.batch_size or min(DEFAULT_BATCH_SIZE, 1 << (len(lines) - 1).bit_length())
-        size = self._blueprint.row_multiple * math.ceil(size / self._blueprint.row_multiple)
+        size = lines_in_a_batch(self._source.shapes, options, len(lines))
         order = sorted(range(len(lines)), key=lambda index: len(lines[index].ids))
         results: list[list[Hypothesis]] = [[] for _ in lines]
         for start in range(0, len(order), size):
@@ -183,7 +189,7 @@ class Generator:
     def _decode(
         self, lines: list[_Line], sampler: Sampler, options: DecodeOptions
     ) -> list[list[Hypothesis]]:
-        model, beams = decoder_of(self._blueprint), options.beam_size
+        model, beams = decoder_of(self._source), options.beam_size
         rows = [line.ids for line in lines for _ in range(beams)]
         limits, eos_id = [line.limit for line in lines], model.problem.eos_id
         if model.has_encoder:

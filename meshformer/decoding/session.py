@@ -1,30 +1,33 @@
-"""A batch being decoded: its cache on the devices, and the steps that extend it."""
+"""A batch being decoded: its KV cache on the devices, and the steps that extend it."""
 
-import functools
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from meshformer.compat import mtf
 from meshformer.config.errors import MeshformerError
 from meshformer.config.modes import ModeKeys
-from meshformer.layers.cache import CACHE_PREFIX, CacheEntries
-from meshformer.lowering.runtime import Runtime
-from meshformer.models.base import Features
-from meshformer.models.transformer import MtfTransformer
-from meshformer.ops import state
-from meshformer.steps.blueprint import Blueprint, Outputs
+from meshformer.program import (
+    Batch,
+    CacheShape,
+    Executor,
+    ProgramSource,
+    Signature,
+    Step,
+    signature_of,
+)
+from meshformer.program.feed import make_feed
+from meshformer.program.shapes import BatchShapes
+from meshformer.program.token_format import TokenFormat
 
 Ids = Sequence[int]
 
-# Caches that stay allocated and traced, each for one shape of batch.
+# Caches that stay allocated and compiled, each for one shape of batch.
 KEPT_CACHES = 4
 
 
-def decoder_of(blueprint: Blueprint) -> MtfTransformer:
-    model = blueprint.model(ModeKeys.PREDICT)
-    if not isinstance(model, MtfTransformer) or not model.has_decoder:
+def decoder_of(source: ProgramSource) -> TokenFormat:
+    model = source.batch_format(ModeKeys.PREDICT)
+    if not isinstance(model, TokenFormat) or not model.has_decoder:
         raise MeshformerError("this model has no decoder, so it cannot generate. Use predict.")
     return model
 
@@ -36,77 +39,73 @@ def _padded(rows: Sequence[Ids], length: int) -> np.ndarray:
     return array
 
 
+def _prefill_feed(
+    shapes: BatchShapes, inputs: Sequence[Ids] | None, prompts: Sequence[Ids], length: int
+) -> tuple[CacheShape, Batch]:
+    def bucket(longest: int) -> int:
+        return next(length for length in shapes.lengths if length >= longest)
+
+    length, input_length, batch = bucket(length), 0, {}
+    prompt_length = bucket(max(map(len, prompts)))
+    if inputs is not None:
+        input_length = bucket(max(map(len, inputs)))
+        batch["inputs"] = _padded(inputs, input_length)
+        batch["inputs_mask"] = _padded([[1] * len(row) for row in inputs], input_length)
+        prompt_length = prompt_length if any(map(len, prompts)) else 1
+    # A split length must be cut as the cache is.
+    batch["targets"] = _padded(prompts, length if "length" in shapes.mesh.layout else prompt_length)
+    return CacheShape(len(prompts), input_length, length), make_feed(batch, len(prompts))
+
+
+def _token_feed(ids: np.ndarray, position: np.ndarray) -> Batch:
+    return {"ids": ids.astype(np.int32)[:, None], "position": position.astype(np.int32)[:, None]}
+
+
+def decoding_steps(source: ProgramSource, rows: int, beams: int) -> list[tuple[Step, Signature]]:
+    """Those that a session of `rows` needs, where shapes are fixed."""
+    empty, zeros = [range(0)] * rows, np.zeros(rows, np.int32)
+    inputs = empty if decoder_of(source).has_encoder else None
+    cache, first = _prefill_feed(source.shapes, inputs, empty, 1)
+    feeds = {"prefill": first, "decode": make_feed(_token_feed(zeros, zeros), rows)}
+    if beams > 1:
+        feeds["reorder"] = {"moves": zeros}
+    return [(Step(kind, cache), signature_of(feed)) for kind, feed in feeds.items()]
+
+
 class Session:
     """Holds one batch at a time. `start`, and then `step` until the outputs are complete."""
 
-    def __init__(self, blueprint: Blueprint, runtime: Runtime) -> None:
-        self._blueprint, self._runtime = blueprint, runtime
-        self._model = functools.partial(decoder_of, blueprint)
-        self._caches: dict[tuple[int, ...], CacheEntries] = {}
-        self._numbers = itertools.count()
-
-    def _bucket(self, rows: Sequence[Ids]) -> int:
-        longest = max(map(len, rows))
-        return next(length for length in self._blueprint.lengths if length >= longest)
-
-    def _cache(self, rows: int, input_length: int, length: int) -> CacheEntries:
-        key = rows, input_length, length
-        entries = self._caches.pop(key, None)
-        if len(self._caches) >= KEPT_CACHES:
-            self._runtime.forget(self._caches.pop(next(iter(self._caches))).prefix + "/")
-        self._caches[key] = entries or CacheEntries(f"{CACHE_PREFIX}{next(self._numbers)}", length)
-        return self._caches[key]
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        # The one in use is the last.
+        self._caches: list[CacheShape] = []
 
     def start(self, inputs: Sequence[Ids] | None, prompts: Sequence[Ids], length: int) -> None:
         """Runs the encoder and the prompts, for outputs that reach up to `length` with them."""
-        blueprint, rows, batch = self._blueprint, len(prompts), {}
-        length, input_length = self._bucket([range(length)]), 0
-        if inputs is not None:
-            input_length = self._bucket(inputs)
-            batch["inputs"] = _padded(inputs, input_length)
-            batch["inputs_mask"] = _padded([[1] * len(row) for row in inputs], input_length)
-        # A split length must be cut as the cache is.
-        prompt_length = self._bucket(prompts) if any(map(len, prompts)) else 1
-        batch["targets"] = _padded(
-            prompts, length if "length" in blueprint.mesh.layout else prompt_length
-        )
-        self._entries = self._cache(rows, input_length, length)
-        self._common = blueprint.feed({"ids": np.zeros((rows, 1), np.int32)}, rows)
-        self._runtime.run((self._entries.prefix, "start"), self._start, blueprint.feed(batch, rows))
+        source = self._executor.source
+        self._cache, feed = _prefill_feed(source.shapes, inputs, prompts, length)
+        self._caches = [*(cache for cache in self._caches if cache != self._cache), self._cache]
+        if len(self._caches) > KEPT_CACHES:
+            self._executor.free(self._caches.pop(0))
+        self._executor.run(Step("prefill", self._cache), feed)
 
-        problem = self._model().problem
+        problem = decoder_of(source).problem
         self._vocab_size = problem.vocab_size["targets"]
         self._ids = np.array([row[-1] if len(row) else problem.start_id for row in prompts])
         self._position = np.array([len(row) for row in prompts])
+        self._common = make_feed(_token_feed(self._ids, self._position), len(prompts))
 
     def step(self, ids: np.ndarray | None = None) -> np.ndarray:
         """The logits [rows, vocabulary] of the first token, or of the one after `ids`."""
         if ids is not None:
             # Rows that have ended run on with the rest, at the last position.
-            self._ids, self._position = (
-                ids,
-                np.minimum(self._position + 1, self._entries.length - 1),
-            )
-        feed = {"ids": self._ids, "position": self._position}
-        feed = self._common | {name: x.astype(np.int32)[:, None] for name, x in feed.items()}
-        logits = self._runtime.run((self._entries.prefix, "step"), self._step, feed)["logits"]
+            self._ids, self._position = ids, np.minimum(self._position + 1, self._cache.length - 1)
+        feed = self._common | _token_feed(self._ids, self._position)
+        logits = self._executor.run(Step("decode", self._cache), feed)["logits"]
         return np.asarray(logits)[:, 0, : self._vocab_size]
 
     def reorder(self, parents: np.ndarray) -> None:
         """Row i continues from row parents[i], another beam of the same line."""
         moves = (parents - np.arange(len(parents))).astype(np.int32)
         if moves.any():
-            self._runtime.run((self._entries.prefix, "reorder"), self._reorder, {"moves": moves})
-
-    def _start(self, features: Features, mesh: mtf.Mesh) -> Outputs:
-        self._model().start_decoding(features, mesh, self._entries)
-        return {}
-
-    def _step(self, features: Features, mesh: mtf.Mesh) -> Outputs:
-        return {"logits": self._model().decoding_step(features, mesh, self._entries)}
-
-    def _reorder(self, features: Features, mesh: mtf.Mesh) -> Outputs:
-        moves = self._model().import_feature(mesh, features["moves"])
-        for name in self._entries.per_beam:
-            state.reorder(self._entries.variable(mesh, name), moves)
-        return {}
+            self._executor.run(Step("reorder", self._cache), {"moves": moves})

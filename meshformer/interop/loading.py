@@ -1,22 +1,26 @@
 """`mf.load`: a trainer from whatever holds a model."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
 from meshformer.data import Vocabulary, make_vocabulary
 from meshformer.interop.huggingface.files import CONFIG_FILE, fetch, is_hub_name
 from meshformer.interop.huggingface.source import HuggingFaceSource
-from meshformer.interop.source import RunSource, Source
-from meshformer.interop.t2t import T2TSource
-from meshformer.models.base import MtfModel
-from meshformer.training.run_folder import RunFolder
+from meshformer.interop.source import RunSource, WeightSource
 from meshformer.training.trainer import Trainer
 
+if TYPE_CHECKING:
+    from meshformer.models.base import MtfModel
 
-def open_source(source: str | Path, step: int | None = None) -> Source:
+
+def open_source(source: str | Path, step: int | None = None) -> WeightSource:
     folder = RunFolder(source)
     own_steps = folder.checkpoints.steps()
     if folder.began_in_t2t and not (own_steps and step in (None, *own_steps)):
+        from meshformer.interop.t2t import T2TSource
+
         return T2TSource(folder.path, step)
     if folder.exists():
         return RunSource(folder.path, step)
@@ -38,7 +42,7 @@ def load(
     vocab_size: int | None = None,
     vocab: Vocabulary | str | Path | None = None,
     step: int | None = None,
-    model: type[MtfModel] | str | None = None,
+    model: "type[MtfModel] | str | None" = None,
     weights_only: bool = False,
 ) -> Trainer:
     """Opens a model on the mesh that the overrides in `hparams` give it.

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from meshformer.compat import eagerly, mtf, tf
-from meshformer.config.modes import ModeKeys
+from meshformer.compat import eagerly, tf
+from meshformer.compiler import Compiler
+from meshformer.compiler.lowering import lower
 from meshformer.interop.source import transformer_of
-from meshformer.layers.cache import CACHE_PREFIX, CacheEntries
-from meshformer.lowering.survey import Build, signature_of, survey
-from meshformer.lowering.tracing import trace
-from meshformer.models.base import Features
+from meshformer.program import CacheShape, Step, Target, signature_of
+from meshformer.program.feed import make_feed
 from meshformer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -26,22 +25,30 @@ _ROWS = tf.TensorSpec([None, None], tf.int32)
 
 class _Exporter:
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._model = trainer, transformer_of(trainer)
+        self._trainer = trainer
+        model: Any = transformer_of(trainer)
+        self._model = model
         self._problem, self._length = self._model.problem, trainer.hparams.max_length
         self._size = self._problem.vocab_size["targets"]
+        target = Target("placement", device_names=("",))
+        self._compiler = Compiler(trainer.hparams, type(model), target)
         self.variables: dict[str, tf.Variable] = {}
 
-    def _traced(self, build: Build, widths: dict[str, int]) -> Callable[..., list[tf.Tensor]]:
+    def _traced(self, kind: Step, widths: dict[str, int]) -> Callable[..., list[tf.Tensor]]:
         """A function of one row of each feature. Its last result is a zero, once it has run."""
-        blueprint = self._trainer.blueprint
-        feed = blueprint.feed({name: np.zeros((1, n), np.int32) for name, n in widths.items()}, 1)
-        step = survey(build, signature_of(feed), blueprint.mesh)
+        feed = make_feed({name: np.zeros((1, n), np.int32) for name, n in widths.items()}, 1)
+        step = self._compiler.graph(kind, signature_of(feed))
+        stored = self._trainer.engine.variables()
         for name, spec in step.variables.items():
             if name not in self.variables:
-                value = tf.zeros(spec.partition.shape, spec.dtype)
-                whole = self._trainer.runtime.whole(name) if spec.trainable else value
+                is_stored = name in stored and spec.role.defines_model
+                whole = (
+                    self._trainer.backend.whole(name)
+                    if is_stored
+                    else np.zeros(spec.shape, spec.dtype)
+                )
                 self.variables[name] = tf.Variable(whole, trainable=False, name=name)
-        traced = trace(step, placement=[""])
+        traced = lower(step, self._compiler.target)
 
         def call(**rows: tf.Tensor) -> list[tf.Tensor]:
             features = [
@@ -49,7 +56,7 @@ class _Exporter:
                 for name, shape, _ in step.signature
             ]
             handles = [self.variables[name].handle for name in traced.variables]
-            return traced.function(tf.constant(0), *features, *handles)
+            return traced.code(tf.constant(0), *features, *handles)
 
         return call
 
@@ -70,7 +77,7 @@ class _Exporter:
     def logits(self) -> Any:
         sides = self._model.sides
         widths = {side + suffix: self._length for side in sides for suffix in ("", "_mask")}
-        forward = self._traced(self._trainer.blueprint.predict, widths)
+        forward = self._traced(Step("predict"), widths)
 
         def logits(*given: tf.Tensor) -> tf.Tensor:
             features: dict[str, tf.Tensor] = {}
@@ -91,21 +98,11 @@ class _Exporter:
         return _function(lambda inputs, targets: logits(inputs, targets), _ROWS, _ROWS)
 
     def _decoding_steps(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
-        entries, blueprint = CacheEntries(f"{CACHE_PREFIX}0", self._length), self._trainer.blueprint
-
-        def start(features: Features, mesh: mtf.Mesh) -> dict[str, mtf.Tensor]:
-            model: Any = blueprint.model(ModeKeys.PREDICT)
-            model.start_decoding(features, mesh, entries)
-            return {}
-
-        def step(features: Features, mesh: mtf.Mesh) -> dict[str, mtf.Tensor]:
-            model: Any = blueprint.model(ModeKeys.PREDICT)
-            return {"logits": model.decoding_step(features, mesh, entries)}
-
+        cache = CacheShape(1, self._length, self._length)
         inputs = dict.fromkeys(["inputs", "inputs_mask"] * self._model.has_encoder, self._length)
         return (
-            self._traced(start, {**inputs, "targets": 1}),
-            self._traced(step, {"ids": 1, "position": 1}),
+            self._traced(Step("prefill", cache), {**inputs, "targets": 1}),
+            self._traced(Step("decode", cache), {"ids": 1, "position": 1}),
         )
 
     def greedy(self) -> Any:

@@ -4,19 +4,23 @@ import dataclasses
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from meshformer.checkpoint.run_folder import RunFolder, RunSettings
+from meshformer.checkpoint.snapshot import Snapshot
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.data import DataSpec, Vocabulary, given_vocabulary, load_vocabulary
-from meshformer.models.base import MtfModel
-from meshformer.models.transformer import MtfTransformer
-from meshformer.training.persistence import restore_newest
-from meshformer.training.run_folder import RunFolder, RunSettings
+from meshformer.program.stored import Precompiled
+from meshformer.program.token_format import TokenFormat
+from meshformer.training.restoring import restore, restore_newest
 from meshformer.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from meshformer.models.base import MtfModel
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +39,14 @@ ARCHITECTURE = [
 ]
 
 
-def transformer_of(trainer: Trainer) -> MtfTransformer:
-    model = trainer.blueprint.model(ModeKeys.PREDICT)
-    if not isinstance(model, MtfTransformer):
+def transformer_of(trainer: Trainer) -> TokenFormat:
+    model = trainer.engine.feeder.formats[ModeKeys.PREDICT]
+    if not isinstance(model, TokenFormat):
         raise MeshformerError(f"only a transformer can be exported, not {trainer.settings.model}.")
     return model
 
 
-class Source:
+class WeightSource:
     name: str
     settings: RunSettings
     vocabulary: Vocabulary | None
@@ -69,7 +73,7 @@ class Source:
             self.settings.hparams.problem_hparams = dataclasses.replace(problem, **ids)
         self.vocabulary = vocabulary
 
-    def with_vocabulary_of(self, data: DataSpec) -> "Source":
+    def with_vocabulary_of(self, data: DataSpec) -> "WeightSource":
         """A model without a vocabulary takes the one that the data flags name."""
         if self.vocabulary and data.vocab:
             log.warning(f"--vocab={data.vocab} is not used: the model keeps its own vocabulary.")
@@ -90,7 +94,11 @@ class Source:
         raise NotImplementedError
 
     def trainer(
-        self, hparams: str = "", model: type[MtfModel] | str | None = None, **values: Any
+        self,
+        hparams: str = "",
+        model: "type[MtfModel] | str | None" = None,
+        precompiled: Precompiled | None = None,
+        **values: Any,
     ) -> Trainer:
         """A trainer of the right shape, with overrides applied, that awaits its weights."""
         settings = self.settings
@@ -99,6 +107,7 @@ class Source:
             seed=settings.seed,
             model=model or settings.model,
             vocabulary=self.vocabulary,
+            precompiled=precompiled,
         )
         features = settings.features.items()
         trainer.build({name: np.zeros([1, *shape], dtype) for name, (shape, dtype) in features})
@@ -106,8 +115,15 @@ class Source:
         return trainer
 
 
-class ForeignSource(Source):
+class ForeignSource(WeightSource):
     """Another program's model, which no set of ours describes."""
+
+    def snapshot(self, trainer: Trainer) -> Snapshot:
+        """Its tensors, under our names."""
+        raise NotImplementedError
+
+    def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
+        restore(trainer.engine, self.snapshot(trainer), weights_only)
 
     def hparams_from(self, named: HParams) -> HParams:
         own = self.settings.hparams
@@ -116,7 +132,7 @@ class ForeignSource(Source):
         return super().hparams_from(named.update(**{n: getattr(own, n) for n in ARCHITECTURE}))
 
 
-class RunSource(Source):
+class RunSource(WeightSource):
     """One of our own run folders, at `step` or else at its newest whole checkpoint."""
 
     def __init__(self, path: str | Path, step: int | None = None) -> None:
@@ -126,4 +142,4 @@ class RunSource(Source):
         self.vocabulary = load_vocabulary(self._folder.path)
 
     def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
-        restore_newest(trainer, self._folder.checkpoints, self._step, weights_only)
+        restore_newest(trainer.engine, self._folder.checkpoints, self._step, weights_only)

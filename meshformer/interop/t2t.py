@@ -1,26 +1,27 @@
 """An output folder of Tensor2Tensor's `mtf_transformer`. Its weights have our names and shapes."""
 
 import contextlib
-import logging
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from meshformer.checkpoint.run_folder import RunSettings
+from meshformer.checkpoint.snapshot import Snapshot
 from meshformer.compat import tf
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
 from meshformer.config.hparams import HParams
+from meshformer.config.mesh import Region
 from meshformer.config.problem_hparams import ProblemHParams
+from meshformer.config.roles import Role
 from meshformer.data import Vocabulary
-from meshformer.data.t2t_vocabulary import SubwordVocabulary
+from meshformer.data.t2t.vocabulary import SubwordVocabulary
 from meshformer.interop.source import ForeignSource
-from meshformer.training.engine import check_shapes
-from meshformer.training.run_folder import RunSettings
-from meshformer.training.state import TrainingState
 from meshformer.training.trainer import Trainer
-
-log = logging.getLogger(__name__)
 
 # What that model reads. Its hparams.json has many more, and some are named as ours are.
 _READ = re.compile(
@@ -163,23 +164,18 @@ class T2TSource(ForeignSource):
         with self._reading():
             return self._reader.get_tensor(name)
 
-    def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
-        weights = {
-            n: x for n, x in self._shapes.items() if n != "global_step" and not _SLOT.search(n)
+    def snapshot(self, trainer: Trainer) -> Snapshot:
+        roles = {
+            name: Role.OPTIMIZER_SLOT if _SLOT.search(name) else Role.WEIGHT
+            for name in self._shapes
+            if name != "global_step"
         }
-        check_shapes(weights, trainer.weight_shapes, f"the checkpoint {self.name}")
-        slots = {name: slot for name, slot in trainer.variables.items() if slot.spec.owner}
-        keeps_optimizer = (
-            not weights_only
-            and trainer.hparams.optimizer == self.settings.hparams.optimizer
-            and all(self._shapes.get(n) == slot.spec.partition.shape for n, slot in slots.items())
-        )
-        for name, variable in trainer.variables.items():
-            if name in weights or (keeps_optimizer and name in slots):
-                variable.assign(self._tensor(name).__getitem__)
-            elif variable.exists:
-                variable.reset()
         step = int(self._tensor("global_step")) if "global_step" in self._shapes else 0
-        trainer.state = TrainingState(step, step * keeps_optimizer, trainer.state.loss_scale)
-        if step and not (weights_only or keeps_optimizer):
-            log.warning(f"{self.name} holds no state for this optimizer, which starts afresh.")
+        state = {"optimizer": self.settings.hparams.optimizer, "updates": step}
+        # TensorFlow reads only whole tensors. One is held at a time.
+        whole = functools.lru_cache(1)(self._tensor)
+
+        def read(name: str, region: Region) -> np.ndarray:
+            return np.array(whole(name)[region])
+
+        return Snapshot(f"the checkpoint {self.name}", self._shapes, roles, read, step, state)

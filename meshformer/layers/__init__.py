@@ -1,7 +1,7 @@
 """Layers. They know dimensions by name, and nothing of meshes, layouts or devices."""
 
 from meshformer.layers import attention, experts, feed_forward, lstm
-from meshformer.layers.context import Context
+from meshformer.layers.context import Context, repeatable
 from meshformer.layers.stack import layer_stack
 from meshformer.layers.weights import dense, normal_weight, weight
 
@@ -14,5 +14,6 @@ __all__ = [
     "layer_stack",
     "lstm",
     "normal_weight",
+    "repeatable",
     "weight",
 ]

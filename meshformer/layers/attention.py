@@ -6,11 +6,11 @@ from meshformer import ops
 from meshformer.compat import mtf, tf, tf1
 from meshformer.config.errors import MeshformerError
 from meshformer.config.registry import LAYERS
-from meshformer.layers.context import Context
+from meshformer.layers.context import Context, repeatable
 from meshformer.layers.noise import shared_dims
 from meshformer.layers.pooling import Runs
 from meshformer.layers.weights import weight
-from meshformer.ops.initializers import Constant
+from meshformer.program.initializers import Constant
 
 
 class Projections:
@@ -144,6 +144,7 @@ def _self_attention(
 
 @LAYERS.register("self_att")
 @LAYERS.register
+@repeatable
 def att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     with tf1.variable_scope("att"):
         return _self_attention(x, context)
@@ -151,6 +152,7 @@ def att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 
 @LAYERS.register("local_self_att")
 @LAYERS.register
+@repeatable
 def local_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """Each position sees the last `local_attention_window_size`; in an encoder, as many ahead."""
     window, position = context.hparams.local_attention_window_size, context.tokens.position
@@ -162,6 +164,7 @@ def local_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 
 
 @LAYERS.register
+@repeatable
 def compressed_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """Attention to the means of complete runs of `compression_factor` positions, and a zero key."""
     hparams = context.hparams
@@ -186,6 +189,7 @@ def compressed_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 
 
 @LAYERS.register
+@repeatable
 def enc_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     with tf1.variable_scope("enc_att"):
         projections = Projections(context, across=True)

@@ -6,38 +6,31 @@ from dataclasses import dataclass, field
 from meshformer.compat import mtf, tf, tf1
 from meshformer.ops import state
 from meshformer.ops.base import Dims
-from meshformer.ops.initializers import Constant
-
-# Variables with this prefix are scratch space, and never saved.
-CACHE_PREFIX = "cache/"
+from meshformer.ops.graph import graph_state
+from meshformer.ops.loop import Blocks
+from meshformer.ops.variables import zeros_variable
+from meshformer.program import CacheShape, Role
 
 
 @dataclass
 class CacheEntries:
     """The variables of one cache, which the prompt's pass records for the steps that follow."""
 
-    prefix: str
-    length: int
-    shapes: dict[str, tuple[Dims, tf.DType]] = field(default_factory=dict)
+    shape: CacheShape
+    recorded: dict[str, tuple[Dims, tf.DType, Blocks | None]] = field(default_factory=dict)
     # Those that differ between the beams of one line.
     per_beam: list[str] = field(default_factory=list)
 
     def variable(self, mesh: mtf.Mesh, name: str) -> mtf.Tensor:
-        dims, dtype = self.shapes[name]
+        dims, dtype, blocks = self.recorded[name]
         with tf1.variable_scope(mesh.graph.captured_variable_scope):
-            return mtf.get_variable(
-                mesh,
-                f"{self.prefix}/{name}",
-                mtf.Shape(list(dims)),
-                dtype,
-                initializer=Constant(0.0),
-                trainable=False,
-            )
+            x = zeros_variable(mesh, f"{self.shape.prefix}/{name}", dims, Role.SCRATCH, dtype)
+        x.operation.blocks = blocks
+        return x
 
 
 def is_decoding(mesh: mtf.Mesh) -> bool:
-    """Whether this graph is part of decoding, which an encoder's layers get no cache to see."""
-    return getattr(mesh.graph, "has_cache", False)
+    return graph_state(mesh.graph).is_decoding
 
 
 class Cache:
@@ -48,7 +41,7 @@ class Cache:
     ) -> None:
         self._entries, self._mesh = entries, mesh
         self.position = position
-        mesh.graph.has_cache = True
+        graph_state(mesh.graph).is_decoding = True
 
     def extend(self, name: str, x: mtf.Tensor) -> mtf.Tensor:
         """Adds [batch..., heads, length, d_kv] to what is remembered, and gives all of it."""
@@ -56,7 +49,8 @@ class Cache:
         if self.position is not None:
             return state.write(self._entries.variable(self._mesh, name), x, self.position)
         *leading, length, d_kv = x.shape.dims
-        self._record(name, x, [*leading, mtf.Dimension(length.name, self._entries.length), d_kv])
+        length = mtf.Dimension(length.name, self._entries.shape.length)
+        self._record(name, x, [*leading, length, d_kv])
         if name not in self._entries.per_beam:
             self._entries.per_beam.append(name)
         return x
@@ -85,7 +79,8 @@ class Cache:
         return tensors
 
     def _record(self, name: str, x: mtf.Tensor, dims: Dims) -> None:
-        self._entries.shapes[name] = dims, x.dtype
+        loop = graph_state(x.graph).loop
+        self._entries.recorded[name] = dims, x.dtype, loop.blocks if loop else None
         state.fill(self._entries.variable(self._mesh, name), x)
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from meshformer import ops
 from meshformer.compat import mtf, tf
@@ -11,6 +11,14 @@ from meshformer.layers import weights
 from meshformer.layers.cache import Cache
 from meshformer.layers.noise import Noise, shared_dims
 from meshformer.ops.base import Dims
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def repeatable(layer: Function) -> Function:
+    """Marks a layer that computes the same at any depth, so that one loop can run all its uses."""
+    vars(layer)["repeatable"] = True
+    return layer
 
 
 class Mean(NamedTuple):

@@ -9,10 +9,10 @@ from meshformer.compat import mtf, tf, tf1
 from meshformer.config.errors import MeshformerError
 from meshformer.config.registry import LAYERS
 from meshformer.layers.cache import is_decoding
-from meshformer.layers.context import Context, Mean
+from meshformer.layers.context import Context, Mean, repeatable
 from meshformer.layers.feed_forward import GATES
 from meshformer.layers.weights import kernel
-from meshformer.ops.base import Dims, like, wide
+from meshformer.ops.base import Dims, like, to_float32
 
 # As in Tensor2Tensor: two levels of rounding down would otherwise leave small groups nothing.
 SMALLEST_HMOE_CAPACITY = 4
@@ -71,9 +71,9 @@ def _standing(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
         if policy == "random":
             # Outside training a choice counts by its chance, so that results repeat.
             chance = tf.minimum(gates / threshold, 1.0)
-            second = chance if noise is None else wide(noise < chance)
+            second = chance if noise is None else to_float32(noise < chance)
         elif policy == "threshold":
-            second = wide(gates > threshold)
+            second = to_float32(gates > threshold)
         else:
             second = tf.fill(gates.shape, float(policy == "all"))
         return tf.where(tf.range(gates.shape[-1]) == 0, 1.0, second)
@@ -120,8 +120,8 @@ def _report(level: _Level, experts: int, context: Context) -> None:
 
     def tally(wanted: tf.Tensor, admitted: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
         wanted, admitted = (tf.reshape(x, [*real.shape, -1]) for x in (wanted, admitted))
-        made = real[..., None] * wide(wanted >= 0)
-        totals = [tf.reduce_sum(made * wide(admitted < 0)), tf.reduce_sum(made)]
+        made = real[..., None] * to_float32(wanted >= 0)
+        totals = [tf.reduce_sum(made * to_float32(admitted < 0)), tf.reduce_sum(made)]
         return tf.concat([tf.math.unsorted_segment_sum(made, wanted, experts), totals], 0)
 
     # One vector, so that a split batch costs one all-reduce.
@@ -159,6 +159,7 @@ def _experts(
 
 @LAYERS.register("moe_1d")
 @LAYERS.register
+@repeatable
 def moe(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """Each token goes through the one or two of `moe_num_experts` that a router chooses."""
     count = context.hparams.moe_num_experts
@@ -171,6 +172,7 @@ def moe(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 
 @LAYERS.register("moe_2d")
 @LAYERS.register
+@repeatable
 def hmoe(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """One router chooses among `moe_expert_x` teams, and each team's among its `moe_expert_y`."""
     hparams = context.hparams

@@ -3,12 +3,13 @@
 from meshformer import ops
 from meshformer.compat import mtf, tf1
 from meshformer.config.registry import LAYERS
-from meshformer.layers.context import Context
+from meshformer.layers.context import Context, repeatable
 
 GATES = {"swiglu": "swish", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 @LAYERS.register
+@repeatable
 def drd(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """[batch..., length, d_model] to the same, through d_ff: "dense, relu, dense"."""
     activation, d_model, d_ff = context.hparams.activation, context.dims.d_model, context.dims.d_ff

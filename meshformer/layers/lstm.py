@@ -1,31 +1,20 @@
 """The LSTM: a function for any model, and the layer type `lstm`."""
 
-from dataclasses import dataclass
-
-import numpy as np
-
 from meshformer import ops
 from meshformer.compat import mtf, tf, tf1
 from meshformer.config.errors import MeshformerError
-from meshformer.config.mesh import Region
 from meshformer.config.registry import LAYERS
 from meshformer.layers.cache import Cache, is_decoding
-from meshformer.layers.context import Context
+from meshformer.layers.context import Context, repeatable
 from meshformer.layers.weights import normal_weight, weight
-from meshformer.ops.initializers import Constant, Initializer
 from meshformer.ops.lstm import GATES, STATE_PARTS, recurrence
+from meshformer.ops.state import carry_over
+from meshformer.ops.variables import zeros_variable
+from meshformer.program import Role
+from meshformer.program.initializers import Constant
 
-# The name of the variables that carry each row's state to the next batch.
-CARRIED_STATE = "carried_state"
-
-
-@dataclass(frozen=True)
-class _OpenForgetGate(Initializer):
-    """Keras's `unit_forget_bias`."""
-
-    def slice(self, region: Region, seed: int) -> np.ndarray:
-        gates, units = region
-        return np.repeat(np.array([[0], [1], [0], [0]], "f")[gates], units.stop - units.start, 1)
+# Keras's `unit_forget_bias`.
+_OPEN_FORGET_GATE = Constant((0.0, 1.0, 0.0, 0.0))
 
 
 def _last_state(states: tf.Tensor) -> tf.Tensor:
@@ -64,21 +53,20 @@ def run_lstm(
             for part, dim in {"kernel": width, "recurrent_kernel": previous}.items()
         )
         z = ops.contract(x, ops.cast(kernel, x.dtype), [*batch, length, GATES, units])
-        z = ops.add_bias(z, weight(mesh, "bias", [GATES, units], _OpenForgetGate()))
+        z = ops.add_bias(z, weight(mesh, "bias", [GATES, units], _OPEN_FORGET_GATE))
         initial = cache.previous("states") if cache else None
         if stateful:
-            initial = mtf.get_variable(
-                mesh, CARRIED_STATE, state_dims, initializer=Constant(0.0), trainable=False
-            )
+            initial = zeros_variable(mesh, "carried_state", state_dims, Role.RECURRENT_STATE)
         y, states = recurrence(z, recurrent, real, segment, initial)
         if stateful:
-            mtf.assign(initial, ops.local(_last_state, [states], state_dims, tf.float32))
+            carry_over(initial, ops.local(_last_state, [states], state_dims, tf.float32), batch)
         if cache:
             cache.remember("states", states)
     return mtf.rename_dimension(y, units.name, new.name)
 
 
 @LAYERS.register
+@repeatable
 def lstm(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """Reads left to right in an encoder too. Decoding starts from zeros, stateful or not."""
     tokens, stateful = context.tokens, context.hparams.stateful and not is_decoding(x.mesh)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from meshformer.compat import mtf, tf1
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
-from meshformer.ops.hashing import salt
+from meshformer.ops.graph import graph_state
+from meshformer.ops.random import Salt
+from meshformer.program.hashing import salt
 
 
 class Noise:
@@ -21,11 +23,12 @@ class Noise:
     def seeds(self, shared: set[str]) -> mtf.Tensor:
         return self.step_seeds if "batch" in shared else self.row_seeds
 
-    def salt(self) -> int:
+    def salt(self) -> Salt:
         """A number for the next draw, from its variable scope and how many came before it there."""
         scope = tf1.get_variable_scope().name
         self._draws[scope] += 1
-        return salt(f"{scope}#{self._draws[scope]}")
+        name, loop = f"{scope}#{self._draws[scope]}", graph_state(self.row_seeds.graph).loop
+        return loop.constant([*map(salt, loop.blocks.names(name))]) if loop else salt(name)
 
 
 def shared_dims(hparams: HParams, dropout: str, names: Sequence[str]) -> set[str]:

@@ -5,7 +5,7 @@ import math
 from meshformer import ops
 from meshformer.compat import mtf, tf, tf1
 from meshformer.ops.base import Dims
-from meshformer.ops.initializers import Constant, Initializer, Normal
+from meshformer.program.initializers import Constant, Initializer, Normal
 
 
 def weight(mesh: mtf.Mesh, name: str, dims: Dims, initializer: Initializer) -> mtf.Tensor:

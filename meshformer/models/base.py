@@ -1,9 +1,7 @@
 """The base class of every model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from meshformer import ops
 from meshformer.compat import mtf, tf, tf1
@@ -15,33 +13,21 @@ from meshformer.layers.context import Mean
 from meshformer.layers.noise import Noise
 from meshformer.ops.base import aligned
 from meshformer.ops.fusion import fused
-from meshformer.ops.hashing import fold, seed_key
+from meshformer.ops.hashing import fold
+from meshformer.program.batch_format import SAMPLE_WEIGHT, BatchFormat
+from meshformer.program.hashing import seed_key
 
 Features = Mapping[str, Any]
-Batch = dict[str, np.ndarray]
-
-SAMPLE_WEIGHT = "sample_weight"
 
 _fold = fused(fold)
 
 
-def padded(array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """With zeros at the end of the axes after the first, where they are shorter than `sizes`."""
-    missing = [max(0, size - own) for size, own in zip(sizes, array.shape[1:], strict=False)]
-    missing += [0] * (array.ndim - 1 - len(missing))
-    return np.pad(array, [(0, n) for n in [0, *missing]]) if any(missing) else array
-
-
-class MtfModel:
+class MtfModel(BatchFormat):
     """Subclasses define `mtf_model_fn`. A trainer makes a new instance for each graph.
 
     Beside a batch's own features, a trainer passes these, each with one entry a row: `row_mask`
     (0.0 for a row that only fills the batch), `row_index` and `step_seed`.
     """
-
-    # Features of [batch, length, ...]. They are padded to one of a few lengths, so that few steps
-    # are traced, and each comes with a float `NAME_mask` that is 0.0 for padding.
-    sequence_features: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -49,17 +35,10 @@ class MtfModel:
         mode: ModeKeys | str = ModeKeys.TRAIN,
         problem_hparams: ProblemHParams | None = None,
     ) -> None:
-        self.hparams = hparams
-        self.mode = ModeKeys(mode)
-        self.problem_hparams = problem_hparams or hparams.problem_hparams
+        super().__init__(hparams, mode, problem_hparams)
         # Set while the graph is built: what to report, and how much the loss is a mean of.
         self.metrics: dict[str, Mean] = {}
         self.loss_weight: mtf.Tensor | None = None
-
-    @property
-    def sides(self) -> list[str]:
-        """The features that `x` and `y` stand for."""
-        return ["inputs", "targets"]
 
     @property
     def dtype(self) -> tf.DType:
@@ -77,47 +56,8 @@ class MtfModel:
         """
         raise NotImplementedError
 
-    def example_batch(self) -> Batch | None:
-        """One row of a typical batch. Without it, weights are made when the first batch comes."""
-        return None
-
-    def prepare_batch(self, batch: Batch, lengths: Sequence[int]) -> Batch:
-        """Checks a batch before it reaches a device, and pads it to one of a few `lengths`."""
-        names = [name for name in self.sequence_features if name in batch]
-        batch = dict(batch)
-        for name in names:
-            shape = batch[name].shape[:2]
-            if len(shape) < 2 or shape[1] > lengths[-1]:
-                raise MeshformerError(
-                    f"{name} must be [rows, length, ...] with a length of at most max_length "
-                    f"({lengths[-1]}), and has the shape {batch[name].shape}."
-                )
-            mask = batch.get(f"{name}_mask", np.ones(shape))
-            if mask.shape != shape:
-                raise MeshformerError(f"{name}_mask has the shape {mask.shape}, and not {shape}.")
-            batch[f"{name}_mask"] = (mask != 0).astype(np.float32)
-        longest = max((batch[name].shape[1] for name in names), default=0)
-        length = next(length for length in lengths if length >= longest)
-        names += [f"{name}_mask" for name in names] + [SAMPLE_WEIGHT] * ("targets" in names)
-        return {name: padded(x, [length]) if name in names else x for name, x in batch.items()}
-
-    def finish_predictions(self, outputs: np.ndarray, batch: Batch) -> np.ndarray:
-        """Takes off what `prepare_batch` added. Where targets are a sequence, so is the output."""
-        if "targets" not in self.sequence_features:
-            return outputs
-        lengths = [batch[n].shape[1] for n in ("targets", *self.sequence_features) if n in batch]
-        return outputs[:, : lengths[0]] if lengths else outputs
-
     def batch_dims(self, rows: int) -> list[mtf.Dimension]:
-        outer = self.hparams.outer_batch_size
-        if not outer:
-            return [mtf.Dimension("batch", rows)]
-        if rows % outer:
-            raise MeshformerError(
-                f"outer_batch_size ({outer}) does not divide the batch of {rows} rows. "
-                f"Make batch_size a multiple of {outer}."
-            )
-        return [mtf.Dimension("outer_batch", outer), mtf.Dimension("inner_batch", rows // outer)]
+        return [mtf.Dimension(*dim) for dim in self.batch_axes(rows)]
 
     def import_feature(self, mesh: mtf.Mesh, feature: Any, *names: str) -> mtf.Tensor:
         """A feature as a tensor of the batch dimensions and, for its further axes, `names`."""

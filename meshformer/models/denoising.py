@@ -8,7 +8,7 @@ from meshformer.config.errors import MeshformerError, either
 from meshformer.config.hparams import HParams
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.ops.base import like
-from meshformer.ops.hashing import salt
+from meshformer.program.hashing import salt
 
 NOISES = ("mask", "random_zipfian")
 

@@ -22,7 +22,7 @@ def _shifted(x: tf.Tensor, first: int) -> tf.Tensor:
     return tf.pad(x[:, :-1], [[0, 0], [1, 0]], constant_values=first)
 
 
-class Side:
+class TokenFeature:
     """The inputs or the targets of a batch. The little that mixes positions is done here, on
     whole rows, and so needs no exchange between devices."""
 

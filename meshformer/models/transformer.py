@@ -2,62 +2,35 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-
-import numpy as np
 
 from meshformer import ops
 from meshformer.compat import mtf, tf, tf1
 from meshformer.config.errors import MeshformerError
 from meshformer.config.modes import ModeKeys
-from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.registry import MODELS
 from meshformer.layers import layer_stack
 from meshformer.layers.cache import Cache, CacheEntries
 from meshformer.layers.context import Context, Dimensions, Mean, Tokens
 from meshformer.layers.noise import Noise
-from meshformer.models.base import Batch, Features, MtfModel, ratio
+from meshformer.models.base import Features, MtfModel, ratio
 from meshformer.models.denoising import noisy
-from meshformer.models.token_batch import prepare_tokens
-from meshformer.models.tokens import Side
+from meshformer.models.tokens import TokenFeature
+from meshformer.program.token_format import TokenFormat
 
 
 @MODELS.register("mtf_bitransformer")
 @MODELS.register("mtf_unitransformer")
 @MODELS.register
-class MtfTransformer(MtfModel):
+class MtfTransformer(TokenFormat, MtfModel):
     """Features are int [batch, length]: `targets`, and `inputs` if the model has an encoder.
 
     Each may come with `_segmentation` and `_position` for packed rows, and with a `_mask`.
     """
 
-    @property
-    def problem(self) -> ProblemHParams:
-        if self.problem_hparams is None:
-            raise MeshformerError(
-                "a transformer must know its vocabulary: pass vocab_size= to the Trainer, or "
-                "problem_hparams to the model."
-            )
-        return self.problem_hparams
-
-    @property
-    def has_encoder(self) -> bool:
-        if self.hparams.transformer_type == "encoder" and not self.problem.has_inputs:
-            raise MeshformerError("transformer_type=encoder needs a problem that has inputs.")
-        return self.hparams.transformer_type != "decoder" and self.problem.has_inputs
-
-    @property
-    def has_decoder(self) -> bool:
-        return self.hparams.transformer_type != "encoder"
-
-    @property
-    def sides(self) -> list[str]:
-        return ["inputs", "targets"] if self.has_encoder else ["targets"]
-
     def mtf_model_fn(self, features: Features, mesh: mtf.Mesh) -> tuple[mtf.Tensor, mtf.Tensor]:
         """Float32 logits [batch, length, vocab], and the loss in nats per real target token."""
         with tf1.variable_scope("transformer"):
-            targets = Side(self, self.problem, features, mesh, "targets")
+            targets = TokenFeature(self, self.problem, features, mesh, "targets")
             x, context = self._forward(features, mesh, targets)
             x, table = self._output_layer(x, context)
             return self._logits(x, table), self._loss(x, table, features, targets, context)
@@ -70,7 +43,7 @@ class MtfTransformer(MtfModel):
                 "predict, with the id 0 where a token is missing."
             )
         with tf1.variable_scope("transformer"):
-            targets = Side(self, self.problem, features, mesh, "targets")
+            targets = TokenFeature(self, self.problem, features, mesh, "targets")
             self._forward(features, mesh, targets, Cache(entries, mesh))
 
     def decoding_step(
@@ -87,24 +60,12 @@ class MtfTransformer(MtfModel):
             context.cache = Cache(entries, mesh, position)
             return self._logits(*self._output_layer(self._stack("decoder", context), context))
 
-    def example_batch(self) -> Batch:
-        return {side: np.ones((1, self.hparams.max_length), np.int32) for side in self.sides}
-
-    def prepare_batch(self, batch: Batch, lengths: Sequence[int]) -> Batch:
-        if not self.has_decoder and self.mode == ModeKeys.PREDICT and "inputs" in batch:
-            batch = {"targets": np.zeros_like(batch["inputs"]), **batch}
-        return prepare_tokens(batch, self.sides, self.problem, lengths)
-
-    def finish_predictions(self, outputs: np.ndarray, batch: Batch) -> np.ndarray:
-        length = batch["targets" if "targets" in batch else "inputs"].shape[1]
-        return outputs[:, :length, : self.problem.vocab_size["targets"]]
-
     def _forward(
-        self, features: Features, mesh: mtf.Mesh, targets: Side, cache: Cache | None = None
+        self, features: Features, mesh: mtf.Mesh, targets: TokenFeature, cache: Cache | None = None
     ) -> tuple[mtf.Tensor, Context]:
         noise, memory, losses = self.noise(features, mesh, targets.rows), None, {}
         if self.has_encoder:
-            inputs = Side(self, self.problem, features, mesh, "inputs").tokens()
+            inputs = TokenFeature(self, self.problem, features, mesh, "inputs").tokens()
             context = self._context("encoder", inputs, noise)
             x = self._stack("encoder", context)
             if not self.has_decoder:
@@ -114,7 +75,7 @@ class MtfTransformer(MtfModel):
         context.memory, context.losses, context.cache = memory, losses, cache
         return self._stack("decoder", context), context
 
-    def _decoder_tokens(self, targets: Side, noise: Noise) -> Tokens:
+    def _decoder_tokens(self, targets: TokenFeature, noise: Noise) -> Tokens:
         if self.hparams.decoder_type == "autoregressive":
             return targets.tokens(shift=True, hide_padding=False)
         tokens, training = targets.tokens_with_gaps(), self.mode == ModeKeys.TRAIN
@@ -186,7 +147,12 @@ class MtfTransformer(MtfModel):
         return logits
 
     def _loss(
-        self, x: mtf.Tensor, table: mtf.Tensor, features: Features, targets: Side, context: Context
+        self,
+        x: mtf.Tensor,
+        table: mtf.Tensor,
+        features: Features,
+        targets: TokenFeature,
+        context: Context,
     ) -> mtf.Tensor:
         hparams, training, ids = self.hparams, context.training, targets.ids
         if ids.shape.dims != x.shape.dims[:-1]:

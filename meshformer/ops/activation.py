@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, LaidOut, Op, like, wide
+from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 
 FUNCTIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
@@ -15,8 +15,8 @@ FUNCTIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
 
 
 def _apply(name: str, x: tf.Tensor, linear: tf.Tensor | None = None) -> tf.Tensor:
-    y = FUNCTIONS[name](wide(x))
-    return tf.cast(y if linear is None else y * wide(linear), x.dtype)
+    y = FUNCTIONS[name](to_float32(x))
+    return tf.cast(y if linear is None else y * to_float32(linear), x.dtype)
 
 
 @fused

@@ -1,14 +1,18 @@
 """Attention on a mesh. With the length split, blocks of keys and values pass round the ring of
 devices, so that none holds a whole sequence."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from meshformer.compat import mtf, tf
 from meshformer.ops import attention_kernel as kernel
 from meshformer.ops.attention_kernel import Keys, Pattern, Queries
-from meshformer.ops.base import Devices, LaidOut, Op, aligned, like, wide
+from meshformer.ops.base import Devices, LaidOut, Op, aligned, like, to_float32
 from meshformer.ops.fusion import fused
+
+Totals = list[LaidOut]
 
 
 class Conditions(NamedTuple):
@@ -38,7 +42,6 @@ class _Ring:
         self._on, self._pattern, self._conditions = on, pattern, Conditions(*rest)
         *self._leading, self._length, _ = q.shape.dims
         self._memory = k.shape[-2]
-        self._shift = 0
         self.axis = on.axis(self._length)
         if values.query_position is None:
             position = on.map(lambda index: index[:, None], on.indices(self._length))
@@ -64,35 +67,49 @@ class _Ring:
             return list(range(min(reach + 1, count) if self._pattern.causal else count))
         return list(range(-reach, reach + 1))
 
-    def move(self, shift: int, *blocks: LaidOut) -> list[LaidOut]:
-        """Passes `blocks` on until they are `shift` devices from home."""
-        step, self._shift = shift - self._shift, shift
-        if self._key_segment is not None:
-            self._key_segment = self.passed(self._key_segment, step)
-        return [self.passed(block, step) for block in blocks]
+    def circulate(
+        self, visit: Callable[..., tuple[Totals, Totals]], k: LaidOut, v: LaidOut
+    ) -> tuple[Totals, Totals]:
+        """`own, theirs = visit(run, k, v, own, theirs)` for each block of keys. Both start empty.
 
-    def passed(self, x: LaidOut, step: int) -> LaidOut:
-        return self._on.impl.shift_by_n_processors(x, self.axis, step, wrap=True) if step else x
+        `run` calls a kernel on that block. `theirs` travels with the block, and then goes home.
+        """
+        first, *rest = shifts = self.shifts()
 
-    def run(self, fn: Any, *arguments: LaidOut) -> LaidOut:
-        """A function of `attention_kernel` on the block that is here now."""
+        def turn(shift: Any, step: int, carry: tuple[Totals, ...]) -> tuple[Totals, ...]:
+            block, own, theirs = carry
+            (segment, k, v), theirs = (self._passed(xs, step) for xs in (block, theirs))
+            run = functools.partial(self._run, shift, segment)
+            return [segment, k, v], *visit(run, k, v, own, theirs)
+
+        start = turn(first, first, ([self._key_segment, k, v], [], []))
+        _, own, theirs = self._on.repeat(len(rest), lambda i, x: turn(first + 1 + i, 1, x), start)
+        return own, self._passed(theirs, -shifts[-1])
+
+    def _passed(self, xs: Totals, step: int) -> Totals:
+        shift = self._on.impl.shift_by_n_processors
+        return [shift(x, self.axis, step, wrap=True) if step and x is not None else x for x in xs]
+
+    def _run(self, shift: Any, key_segment: LaidOut, fn: Any, *arguments: LaidOut) -> LaidOut:
+        """A function of `attention_kernel` on the block that has come `shift` devices."""
         on, pattern, memory = self._on, self._pattern, self._memory
-        back = self._shift * on.size(memory)
+        back = shift * on.size(memory)
+        is_home = isinstance(back, int) and not back
         # A block that has wrapped round the ring has another lag. That does no harm where it is
         # forbidden altogether: in the future, or beyond the window.
-        known = not back or pattern.causal or min(self.shifts()) < 0
+        known = isinstance(back, int) and (is_home or pattern.causal or min(self.shifts()) < 0)
         lag = back if known and memory == self._length else None
 
         def on_slices(index: tf.Tensor, segment: tf.Tensor | None, *rest: Any) -> Any:
-            if back:
+            if not is_home:
                 index = (index - back) % memory.size
             if pattern.stride > 1:
                 index = (index + 1) * pattern.stride - 1
             if segment is not None:
                 segment = tf.reshape(segment, [*segment.shape[:-1], 1, 1, -1])
-            return fn(*rest[3:], Queries(*rest[:3]), Keys(index, segment), pattern, lag)
+            return fn(*rest[3:], Queries(*rest[:3]), Keys(index, segment), pattern, lag, on.tiling)
 
-        return on.map(on_slices, on.indices(memory), self._key_segment, *self.queries, *arguments)
+        return on.map(on_slices, on.indices(memory), key_segment, *self.queries, *arguments)
 
 
 class _Attention(Op):
@@ -110,18 +127,24 @@ class _Attention(Op):
     def compute(self, on: Devices, q: LaidOut, k: LaidOut, v: LaidOut, *rest: Any) -> LaidOut:
         values = Conditions(*rest)
         ring = _Ring(on, self.arguments, values, self.pattern)
-        result = None
-        for shift in ring.shifts():
-            k, v = ring.move(shift, k, v)
-            part = ring.run(kernel.attend, q, k, v, values.bias)
-            result = part if result is None else on.map(kernel.merge, *result, *part)
-        assert result is not None
+
+        def visit(
+            run: Any, k: LaidOut, v: LaidOut, own: Totals, _: Totals
+        ) -> tuple[Totals, Totals]:
+            part = run(kernel.attend, q, k, v, values.bias)
+            if own:
+                return list(on.map(kernel.merge, *own, *part)), []
+            return [on.map(to_float32, x) if len(ring.shifts()) > 1 else x for x in part], []
+
+        result = ring.circulate(visit, k, v)[0]
         memory = self.inputs[1].shape[-2]
         if ring.axis is None and on.axis(memory) is not None:
             # A decoding step: every device has the query, and has tried its own part of the cache.
             result = on.map(_merge_all, *(on.stacked(x, memory) for x in result))
         if values.zero_keys is not None:
-            log_count = on.map(lambda n: tf.math.log(wide(n)), ring.per_query(values, "zero_keys"))
+            log_count = on.map(
+                lambda n: tf.math.log(to_float32(n)), ring.per_query(values, "zero_keys")
+            )
             result = on.map(kernel.merge, *result, None, log_count)
         dtype = self.output.dtype
         return on.map(lambda y, log_sum: (tf.cast(y, dtype), tf.squeeze(log_sum, -1)), *result)
@@ -129,12 +152,12 @@ class _Attention(Op):
 
 def _merge_all(results: tf.Tensor, log_sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     log_sum = tf.reduce_logsumexp(log_sums, 0)
-    return tf.reduce_sum(wide(results) * tf.exp(log_sums - log_sum), 0), log_sum
+    return tf.reduce_sum(to_float32(results) * tf.exp(log_sums - log_sum), 0), log_sum
 
 
 @fused
 def _expected(dy: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(wide(dy) * wide(y), -1, keepdims=True)
+    return tf.reduce_sum(to_float32(dy) * to_float32(y), -1, keepdims=True)
 
 
 class _AttentionGradient(Op):
@@ -150,20 +173,20 @@ class _AttentionGradient(Op):
         values = Conditions(*rest)
         ring = _Ring(on, self.arguments[3:], values, self._pattern)
         per_query = on.map(tf.expand_dims, log_sum, -1), on.map(_expected, dy, y)
-        totals: list[LaidOut] = [None] * len(self.outputs)
-        shifts = ring.shifts()
-        for shift in shifts:
-            if shift == shifts[0]:
-                k, v = ring.move(shift, k, v)
-            else:
-                # A block's gradients travel with it, and go home at the end.
-                k, v, totals[1], totals[2] = ring.move(shift, k, v, *totals[1:3])
-            parts = ring.run(kernel.attend_gradients, dy, *per_query, q, k, v, values.bias)
-            totals = [on.map(kernel.plus, *pair) for pair in zip(totals, parts, strict=True)]
-        totals[1:3] = (ring.passed(total, -shifts[-1]) for total in totals[1:3])
-        gradients = [on.map(tf.cast, total, self.output.dtype) for total in totals[:3]]
+
+        def visit(
+            run: Any, k: LaidOut, v: LaidOut, own: Totals, theirs: Totals
+        ) -> tuple[Totals, Totals]:
+            parts = run(kernel.attend_gradients, dy, *per_query, q, k, v, values.bias)
+            if own:
+                totals = [own[0], *theirs, *own[1:]]
+                parts = [on.map(kernel.plus, *pair) for pair in zip(totals, parts, strict=True)]
+            return [parts[0], *parts[3:]], list(parts[1:3])
+
+        (dq, *dbiases), memory = ring.circulate(visit, k, v)
+        gradients = [on.map(tf.cast, total, self.output.dtype) for total in (dq, *memory)]
         *batch, _, length, _ = self.output.shape.dims
-        return *gradients, *(on.summed(dbias, [*batch, length]) for dbias in totals[3:])
+        return *gradients, *(on.summed(dbias, [*batch, length]) for dbias in dbiases)
 
 
 def attention(

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshformer.compat import tf
-from meshformer.ops.base import wide
+from meshformer.ops.base import to_float32
 from meshformer.ops.fusion import fused
 from meshformer.ops.hashing import dropout_factor, fold
+from meshformer.program.target import Tiling
 
-# Scores in a strip, and the fewest queries at which its products still run at full speed.
-STRIP_ELEMENTS = 2**20
-STRIP_MIN_ROWS = 128
 # Causal strips round their keys up to one of this many lengths: each is a kernel to compile.
 KEY_LENGTHS = 8
 # A forbidden score, and the floor of a row's maximum. The gap between them gives a query that may
@@ -59,16 +57,16 @@ def _cut(x: tf.Tensor | None, axis: int, span: slice) -> tf.Tensor | None:
 
 
 def _strips(
-    q: tf.Tensor, k: tf.Tensor, pattern: Pattern, lag: int | None
+    q: tf.Tensor, k: tf.Tensor, pattern: Pattern, lag: int | None, tiling: Tiling
 ) -> dict[tuple[int, int], list[slice]]:
     """Spans of queries in order, grouped by a span that holds every key that they may see.
 
     Keys can be left out only where the `lag` is known: query i stands at key i + lag.
     """
     *leading, queries, _ = q.shape
-    keys, rows = k.shape[-2], STRIP_MIN_ROWS
+    keys, rows = k.shape[-2], tiling.attention_rows
     if pattern.window is None or lag is None:
-        rows *= max(1, STRIP_ELEMENTS // (math.prod(leading) * keys * rows))
+        rows *= max(1, tiling.attention_elements // (math.prod(leading) * keys * rows))
     granule = rows * math.ceil(keys / (rows * KEY_LENGTHS))
     groups: dict[tuple[int, int], list[slice]] = {}
     for start in range(0, queries, rows):
@@ -94,7 +92,7 @@ def _bias_index(bias: tf.Tensor, queries: Queries, keys: Keys) -> tf.Tensor:
 def _masked(
     scores: tf.Tensor, bias: tf.Tensor | None, queries: Queries, keys: Keys, pattern: Pattern
 ) -> tf.Tensor:
-    scores = wide(scores)
+    scores = to_float32(scores)
     if bias is not None:
         scores += tf.gather(tf.reshape(bias, [-1]), _bias_index(bias, queries, keys))
     rules = []
@@ -143,7 +141,7 @@ def _score_gradients(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The attention weights again, and the gradient of the scores."""
     weights = tf.exp(_masked(scores, bias, queries, keys, pattern) - log_sum)
-    dscores = weights * (_dropped(wide(dweights), queries, keys, pattern) - expected)
+    dscores = weights * (_dropped(to_float32(dweights), queries, keys, pattern) - expected)
     weights = _dropped(weights, queries, keys, pattern)
     return tf.cast(weights, scores.dtype), tf.cast(dscores, scores.dtype)
 
@@ -159,9 +157,9 @@ def _attend_one(
     pattern: Pattern,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """One query, as in decoding, where starting a matrix product costs more than its work."""
-    scores = tf.expand_dims(tf.reduce_sum(wide(q) * wide(k), -1), -2)
+    scores = tf.expand_dims(tf.reduce_sum(to_float32(q) * to_float32(k), -1), -2)
     weights, log_sum = _softmax(scores, bias, queries, keys, pattern)
-    y = tf.reduce_sum(tf.reshape(weights, [*v.shape[:-1], 1]) * wide(v), -2, keepdims=True)
+    y = tf.reduce_sum(tf.reshape(weights, [*v.shape[:-1], 1]) * to_float32(v), -2, keepdims=True)
     return tf.cast(y, v.dtype), log_sum
 
 
@@ -185,12 +183,13 @@ def attend(
     keys: Keys,
     pattern: Pattern,
     lag: int | None,
+    tiling: Tiling,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The result over these keys alone, and the log sum by which `merge` weighs it."""
     if q.shape[-2] == 1:
         return _attend_one(q, k, v, bias, queries, keys, pattern)
     outputs, log_sums = [], []
-    for columns, strips in _strips(q, k, pattern, lag).items():
+    for columns, strips in _strips(q, k, pattern, lag, tiling).items():
         k_part, v_part = _cut(k, -2, slice(*columns)), _cut(v, -2, slice(*columns))
         for rows in strips:
             scores = tf.matmul(_cut(q, -2, rows), k_part, transpose_b=True)
@@ -208,9 +207,9 @@ def merge(
     """Attention over two sets of keys from the result over each. A `b` of None is zeros."""
     largest = tf.maximum(a_log_sum, b_log_sum)
     log_sum = largest + tf.math.log(tf.exp(a_log_sum - largest) + tf.exp(b_log_sum - largest))
-    merged = wide(a) * tf.exp(a_log_sum - log_sum)
+    merged = to_float32(a) * tf.exp(a_log_sum - log_sum)
     if b is not None:
-        merged += wide(b) * tf.exp(b_log_sum - log_sum)
+        merged += to_float32(b) * tf.exp(b_log_sum - log_sum)
     return merged, log_sum
 
 
@@ -226,13 +225,14 @@ def attend_gradients(
     keys: Keys,
     pattern: Pattern,
     lag: int | None,
+    tiling: Tiling,
 ) -> tuple[tf.Tensor, ...]:
     """These keys' share of the gradients of q, k, v and, if there is one, the bias, in float32.
 
     `log_sum` is over all keys, and `expected` is each query's sum of `dy` times its result.
     """
     dqs, dks, dvs, dbias = [], _SpanSum(k), _SpanSum(k), None
-    for span, strips in _strips(q, k, pattern, lag).items():
+    for span, strips in _strips(q, k, pattern, lag, tiling).items():
         columns = slice(*span)
         k_part, v_part = _cut(k, -2, columns), _cut(v, -2, columns)
         dk = dv = None
@@ -246,17 +246,17 @@ def attend_gradients(
             dk = plus(dk, tf.matmul(dscores, q_part, transpose_a=True))
             dqs.append(tf.matmul(dscores, k_part))
             if bias is not None:
-                per_pair = tf.reduce_sum(wide(dscores), list(range(q.shape.rank - 3)))
+                per_pair = tf.reduce_sum(to_float32(dscores), list(range(q.shape.rank - 3)))
                 index, count = _bias_index(bias, *sides), bias.shape.num_elements()
                 dbias = plus(dbias, tf.math.unsorted_segment_sum(per_pair, index, count))
         dks.add(dk, columns)
         dvs.add(dv, columns)
-    gradients = wide(_joined(dqs)), dks.total(), dvs.total()
+    gradients = to_float32(_joined(dqs)), dks.total(), dvs.total()
     return gradients if bias is None else (*gradients, tf.reshape(dbias, bias.shape))
 
 
 def plus(total: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor:
-    return wide(x) if total is None else total + wide(x)
+    return to_float32(x) if total is None else total + to_float32(x)
 
 
 class _SpanSum:

@@ -4,16 +4,21 @@ Lowerings use only what Mesh TensorFlow's `MeshImpl` offers, so they also run on
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from meshformer.compat import mtf, tf
+from meshformer.program import Target
+from meshformer.program.target import Tiling
 
 Dims = Sequence[mtf.Dimension]
 # One slice for each device, perhaps with a sum over some mesh axes still to be taken.
 LaidOut = Any
+Carry = TypeVar("Carry")
 
 
-def wide(x: tf.Tensor) -> tf.Tensor:
+def to_float32(x: tf.Tensor) -> tf.Tensor:
     """Sums, norms and softmax are taken in float32, whatever the activations are."""
     return tf.cast(x, tf.float32)
 
@@ -33,6 +38,25 @@ class Devices:
 
     def __init__(self, impl: mtf.MeshImpl) -> None:
         self.impl = impl
+
+    @property
+    def tiling(self) -> Tiling:
+        return getattr(self.impl, "target", Target()).tiling
+
+    def variable(self, variable: mtf.Variable) -> Any:
+        """Its slices, to read and to change."""
+        return self.impl.LaidOutVariable(variable, self.impl)
+
+    def repeat(self, count: int, turn: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
+        """`carry = turn(index, carry)`: a loop where the mesh has one, and else unrolled.
+
+        In a loop the index is a tensor, and the shapes and types in `carry` cannot change.
+        """
+        if count > 2 and hasattr(self.impl, "scan"):
+            return self.impl.scan(count, lambda *xs: (turn(*xs), (), ()), carry)[0]
+        for index in range(count):
+            carry = turn(index, carry)
+        return carry
 
     def map(self, fn: Callable[..., Any], *xs: Any) -> LaidOut:
         """Runs `fn` on each device's slices. Arguments that are not laid out pass unchanged."""
@@ -65,10 +89,11 @@ class Devices:
 
     def indices(self, dim: mtf.Dimension) -> LaidOut:
         """Each device's indices along a dimension, counted in the whole tensor."""
-        local = list(range(self.size(dim)))
-        if self.axis(dim) is None:
-            return self.map(lambda: tf.constant(local))
-        return self.map(lambda offset: tf.constant(local) + offset, self.offset(dim))
+        local = self.map(tf.constant, np.arange(self.size(dim), dtype=np.int32))
+        if self.axis(dim) is not None:
+            return self.map(tf.add, local, self.offset(dim))
+        # XLA's tracer would fold the masks that are made from these into huge constants.
+        return self.impl.opaque(local) if hasattr(self.impl, "opaque") else local
 
     def pending(self, x: LaidOut, axes: Iterable[int]) -> LaidOut:
         """Marks `x` as still to be summed over mesh axes, which happens when it is first read."""

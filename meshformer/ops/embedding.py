@@ -1,7 +1,7 @@
 """Table look-up as a gather. Mesh TensorFlow's own is a product with a one-hot matrix."""
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, LaidOut, Op, like, wide
+from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
 
 
 class _Lookup(Op):
@@ -40,7 +40,9 @@ class _Scatter(Op):
             if on.axis(rows) is not None:
                 # Negative ids are dropped.
                 ids = tf.where(ids - offset < count, ids - offset, -1)
-            return tf.cast(tf.math.unsorted_segment_sum(wide(dy), ids, count), self.output.dtype)
+            return tf.cast(
+                tf.math.unsorted_segment_sum(to_float32(dy), ids, count), self.output.dtype
+            )
 
         # A sum that is pending on the table's own axis must be taken before rows are dropped.
         apply = on.map_linear if on.axis(rows) is None else on.map

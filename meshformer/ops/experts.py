@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.activation import activated, activation_gradients
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, wide
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 from meshformer.ops.routing import Groups, places_in_line
 
@@ -18,30 +18,30 @@ from meshformer.ops.routing import Groups, places_in_line
 @fused
 def _weighted_sum(rows: tf.Tensor, slots: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
     pairs = zip(tf.unstack(slots, axis=1), tf.unstack(weights, axis=1), strict=True)
-    total = sum(wide(tf.gather(rows, slot)) * weight[:, None] for slot, weight in pairs)
+    total = sum(to_float32(tf.gather(rows, slot)) * weight[:, None] for slot, weight in pairs)
     return tf.cast(total, rows.dtype)
 
 
 @fused
 def _weighted_rows(rows: tf.Tensor, sources: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    return tf.cast(wide(tf.gather(rows, sources)) * weights[..., None], rows.dtype)
+    return tf.cast(to_float32(tf.gather(rows, sources)) * weights[..., None], rows.dtype)
 
 
 @fused
 def _products(rows: tf.Tensor, slots: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(wide(tf.gather(rows, slots)) * wide(dy)[:, None], -1)
+    return tf.reduce_sum(to_float32(tf.gather(rows, slots)) * to_float32(dy)[:, None], -1)
 
 
 def _rows(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [-1, x.shape[-1]])
 
 
-class _Seating(NamedTuple):
+class ExpertAssignment(NamedTuple):
     """One device's choices [tokens, choices], and its buffer's slots [experts..., room]."""
 
     slots: tf.Tensor
     # 1.0 for a choice that has a slot here. The others point at the first slot.
-    seated: tf.Tensor
+    assigned: tf.Tensor
     # For each slot, its choice in the flattened list, or -1.
     sources: tf.Tensor
 
@@ -49,9 +49,10 @@ class _Seating(NamedTuple):
 class _Exchange:
     """Moves rows between [batch..., length, width] and buffers of [experts..., slots, width]."""
 
-    def __init__(
-        self, on: Devices, tokens: Dims, experts: Dims, groups: Groups | None, choices: LaidOut
-    ) -> None:
+    # The parts of an `ExpertAssignment`.
+    assignment: tuple[LaidOut, ...]
+
+    def __init__(self, on: Devices, tokens: Dims, experts: Dims, groups: Groups | None) -> None:
         self._on, self._experts = on, experts
         self._shape = [on.size(dim) for dim in tokens]
         self._travelling = [dim for dim in experts if on.axis(dim) in on.axes(tokens)]
@@ -59,44 +60,46 @@ class _Exchange:
         self.over_experts = [dim for dim in experts if dim not in self._travelling]
         self.over_tokens = [dim for dim in tokens if on.axis(dim) not in on.axes(experts)]
         self._room = groups.room(on, tokens) if groups else math.prod(self._shape)
-        offsets = [0 if dim in self._travelling else on.offset(dim) for dim in experts]
-        self._seating = on.map(self._seat, choices, *offsets)
 
-    def _seat(self, choices: tf.Tensor, *offsets: Any) -> _Seating:
+    def assign(self, choices: LaidOut) -> None:
+        offsets = [0 if dim in self._travelling else self._on.offset(dim) for dim in self._experts]
+        self.assignment = self._on.map(self._assign, choices, *offsets)
+
+    def _assign(self, choices: tf.Tensor, *offsets: Any) -> ExpertAssignment:
         choices, sizes = tf.reshape(choices, [-1]), []
-        seated, number, stride = choices >= 0, 0, mtf.Shape(list(self._experts)).size
+        assigned, number, stride = choices >= 0, 0, mtf.Shape(list(self._experts)).size
         for dim, offset in zip(self._experts, offsets, strict=True):
             sizes.append(dim.size if dim in self._travelling else self._on.size(dim))
             stride //= dim.size
             index = choices // stride % dim.size - offset
-            seated &= (index >= 0) & (index < sizes[-1])
+            assigned &= (index >= 0) & (index < sizes[-1])
             number = number * sizes[-1] + index
-        slots = number * self._room + places_in_line(tf.where(seated, number, -1))
+        slots = number * self._room + places_in_line(tf.where(assigned, number, -1))
         sources = tf.math.unsorted_segment_sum(
             tf.range(choices.shape[0]) + 1,
-            tf.where(seated, slots, -1),
+            tf.where(assigned, slots, -1),
             math.prod(sizes) * self._room,
         )
         by_token = [math.prod(self._shape), -1]
-        return _Seating(
-            tf.reshape(tf.where(seated, slots, 0), by_token),
-            tf.reshape(wide(seated), by_token),
+        return ExpertAssignment(
+            tf.reshape(tf.where(assigned, slots, 0), by_token),
+            tf.reshape(to_float32(assigned), by_token),
             tf.reshape(sources - 1, [*sizes, self._room]),
         )
 
     def send(self, x: LaidOut, gates: LaidOut = None) -> LaidOut:
         """Each slot gets its token's row. An empty one gets any row, or with `gates` zeros."""
 
-        def fill(x: tf.Tensor, gates: tf.Tensor | None, *seating: tf.Tensor) -> tf.Tensor:
-            slots, _, sources = seating
+        def fill(x: tf.Tensor, gates: tf.Tensor | None, *assignment: tf.Tensor) -> tf.Tensor:
+            slots, _, sources = assignment
             choices = tf.maximum(sources, 0)
             tokens = choices // slots.shape[1]
             if gates is None:
                 return tf.gather(_rows(x), tokens)
-            weights = tf.gather(tf.reshape(gates, [-1]), choices) * wide(sources >= 0)
+            weights = tf.gather(tf.reshape(gates, [-1]), choices) * to_float32(sources >= 0)
             return _weighted_rows(_rows(x), tokens, weights)
 
-        buffer = self._on.map(fill, x, gates, *self._seating)
+        buffer = self._on.map(fill, x, gates, *self.assignment)
         for dim in self._travelling:
             axes = self._experts.index(dim), len(self._experts)
             buffer = self._on.impl.alltoall(buffer, self._on.axis(dim), *axes)
@@ -111,25 +114,27 @@ class _Exchange:
     def combine(self, buffer: LaidOut, gates: LaidOut = None) -> LaidOut:
         """For each token, the sum of its slots in a buffer that was brought back."""
 
-        def combine(buffer: tf.Tensor, gates: tf.Tensor | None, *seating: tf.Tensor) -> tf.Tensor:
-            slots, seated, _ = seating
-            weights = seated if gates is None else seated * tf.reshape(gates, seated.shape)
+        def combine(
+            buffer: tf.Tensor, gates: tf.Tensor | None, *assignment: tf.Tensor
+        ) -> tf.Tensor:
+            slots, assigned, _ = assignment
+            weights = assigned if gates is None else assigned * tf.reshape(gates, assigned.shape)
             return tf.reshape(_weighted_sum(_rows(buffer), slots, weights), [*self._shape, -1])
 
-        return self._on.map(combine, buffer, gates, *self._seating)
+        return self._on.map(combine, buffer, gates, *self.assignment)
 
     def gate_gradients(self, buffer: LaidOut, dy: LaidOut, shape: list[int]) -> LaidOut:
-        def gradients(buffer: tf.Tensor, dy: tf.Tensor, *seating: tf.Tensor) -> tf.Tensor:
-            slots, seated, _ = seating
-            return tf.reshape(_products(_rows(buffer), slots, _rows(dy)) * seated, shape)
+        def gradients(buffer: tf.Tensor, dy: tf.Tensor, *assignment: tf.Tensor) -> tf.Tensor:
+            slots, assigned, _ = assignment
+            return tf.reshape(_products(_rows(buffer), slots, _rows(dy)) * assigned, shape)
 
-        return self._on.map(gradients, buffer, dy, *self._seating)
+        return self._on.map(gradients, buffer, dy, *self.assignment)
 
 
 class _Tape(NamedTuple):
     """What the gradient needs of the forward pass."""
 
-    exchange: _Exchange
+    assignment: tuple[LaidOut, ...]
     inputs: LaidOut
     linear: list[LaidOut]
     hidden: LaidOut
@@ -150,17 +155,22 @@ class _Experts(Op):
         dx, dgates, *dkernels = _ExpertsGradient(dy, self).outputs
         return [dx, dgates, None, *dkernels]
 
+    def exchange(self, on: Devices) -> _Exchange:
+        return _Exchange(on, self._tokens, self._experts, self._groups)
+
     def lower(self, lowering: mtf.Lowering) -> None:
         on = Devices(lowering.mesh_impl(self))
         x, gates, choices, down, *ups = (lowering.tensors[x] for x in self.inputs)
-        exchange = _Exchange(on, self._tokens, self._experts, self._groups, choices)
+        exchange = self.exchange(on)
+        exchange.assign(choices)
         inputs = exchange.send(x)
         linear = [on.summed(on.map(tf.matmul, inputs, up), [self.d_model]) for up in ups]
         hidden = on.map(activated, self.activation, *linear)
         outputs = exchange.bring_back(on.map(tf.matmul, hidden, down))
         y = on.summed(exchange.combine(outputs, gates), [self.hidden, *exchange.over_experts])
         lowering.set_tensor_lowering(self.output, y)
-        lowering.tensors[self.outputs[1]] = _Tape(exchange, inputs, linear, hidden, outputs)
+        tape = _Tape(exchange.assignment, inputs, linear, hidden, outputs)
+        lowering.tensors[self.outputs[1]] = tape
 
 
 class _ExpertsGradient(Op):
@@ -173,7 +183,8 @@ class _ExpertsGradient(Op):
     def compute(
         self, on: Devices, dy: LaidOut, tape: _Tape, gates: LaidOut, down: LaidOut, *ups: LaidOut
     ) -> LaidOut:
-        exchange, forward = tape.exchange, self._forward
+        exchange, forward = self._forward.exchange(on), self._forward
+        exchange.assignment = tape.assignment
 
         def kernel_gradient(x: LaidOut, dy: LaidOut) -> LaidOut:
             gradient = on.map(lambda x, dy: tf.matmul(x, dy, transpose_a=True), x, dy)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, LaidOut, Op, aligned, like, local, wide
+from meshformer.ops.base import Devices, LaidOut, Op, aligned, like, local, to_float32
 from meshformer.ops.fusion import fused
 
 
@@ -12,7 +12,7 @@ def rotary_tables(position: mtf.Tensor, d_kv: mtf.Dimension, theta: float) -> li
     frequencies = (theta ** (-np.arange(0, d_kv.size, 2) / d_kv.size)).astype(np.float32)
 
     def angles(position: tf.Tensor) -> tf.Tensor:
-        return wide(position)[..., None] * np.concatenate([-frequencies, frequencies])
+        return to_float32(position)[..., None] * np.concatenate([-frequencies, frequencies])
 
     angle = local(angles, [position], [*position.shape, d_kv], tf.float32)
     return [local(fn, [angle], *like(angle)) for fn in (tf.cos, tf.sin)]
@@ -20,8 +20,10 @@ def rotary_tables(position: mtf.Tensor, d_kv: mtf.Dimension, theta: float) -> li
 
 @fused
 def _rotate(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor, direction: float) -> tf.Tensor:
-    first, second = tf.split(wide(x), 2, -1)
-    return tf.cast(wide(x) * cos + tf.concat([second, first], -1) * (direction * sin), x.dtype)
+    first, second = tf.split(to_float32(x), 2, -1)
+    return tf.cast(
+        to_float32(x) * cos + tf.concat([second, first], -1) * (direction * sin), x.dtype
+    )
 
 
 class _Rotate(Op):
@@ -74,7 +76,7 @@ class _SumHeads(Op):
 
         def add_up(dy: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
             groups = tf.one_hot(sources, shape[-3], axis=0)
-            flat = tf.reshape(wide(dy), [-1, dy.shape[-3], shape[-2] * shape[-1]])
+            flat = tf.reshape(to_float32(dy), [-1, dy.shape[-3], shape[-2] * shape[-1]])
             return tf.cast(tf.reshape(tf.matmul(groups[None], flat), shape), dy.dtype)
 
         total = on.map(add_up, dy, _sources(on, heads, memory_heads))

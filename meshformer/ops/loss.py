@@ -8,14 +8,11 @@ import math
 from dataclasses import dataclass
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, reshape, wide
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, reshape, to_float32
 from meshformer.ops.contraction import matmul
 from meshformer.ops.fusion import fused
 from meshformer.ops.reshaping import scale_gradient
 
-# Logits in a chunk, and the fewest rows at which a matrix product still runs at full speed.
-CHUNK_ELEMENTS = 2**22
-CHUNK_MIN_ROWS = 256
 # Stands in for minus infinity, which would turn a slice of nothing but padding into NaN.
 MASKED = -1e30
 
@@ -35,7 +32,7 @@ def _statistics(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """exp(logit - largest), and by row: the largest, the sum of those, the wanted logit (smoothed)
     and the best id. All are of this device's part of the vocabulary."""
-    logits = wide(logits)
+    logits = to_float32(logits)
     column = targets - ids[0]
     held = tf.clip_by_value(column, 0, logits.shape[1] - 1)
     wanted = tf.where(tf.equal(column, held), tf.gather(logits, held, batch_dims=1), 0.0)
@@ -50,7 +47,7 @@ def _statistics(
     rows = [largest, tf.reduce_sum(exponentials, 1), wanted]
     if settings.with_accuracy:
         # Exact, since ids are below 2^24.
-        rows.append(wide(tf.argmax(logits, 1, tf.int32) + ids[0]))
+        rows.append(to_float32(tf.argmax(logits, 1, tf.int32) + ids[0]))
     return exponentials, tf.stack(rows)
 
 
@@ -123,7 +120,7 @@ class _SoftmaxLoss(Op):
         (vocab, depth), row_dims = self.inputs[1].shape.dims, self.inputs[2].shape.dims
         row_shape = [on.size(dim) for dim in row_dims]
         rows = math.prod(row_shape)
-        most = max(CHUNK_MIN_ROWS, CHUNK_ELEMENTS // on.size(vocab))
+        most = max(on.tiling.loss_rows, on.tiling.loss_elements // on.size(vocab))
         step = math.ceil(rows / math.ceil(rows / most))
         sizes = [min(step, rows - start) for start in range(0, rows, step)]
 
@@ -162,7 +159,7 @@ class _SoftmaxLoss(Op):
 
 
 def _add_product(total: tf.Tensor | None, dlogits: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    product = wide(matmul(dlogits, x, flip_a=True))
+    product = to_float32(matmul(dlogits, x, flip_a=True))
     return product if total is None else total + product
 
 

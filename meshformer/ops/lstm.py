@@ -1,7 +1,7 @@
 """The recurrence of an LSTM, in float32. A device runs whole rows, so it needs no exchange."""
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, LaidOut, Op, like, wide
+from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 
 # Keras's order: input, forget, candidate, output.
@@ -14,7 +14,7 @@ Pair = tuple[tf.Tensor, tf.Tensor]
 
 def _by_time(x: tf.Tensor, length: int, width: int) -> tf.Tensor:
     """[batch..., length, ...] as float32 [length, rows, width]."""
-    return tf.transpose(tf.reshape(wide(x), [-1, length, width]), [1, 0, 2])
+    return tf.transpose(tf.reshape(to_float32(x), [-1, length, width]), [1, 0, 2])
 
 
 def _by_row(x: tf.Tensor, shape: list[int]) -> tf.Tensor:
@@ -33,10 +33,10 @@ def _arranged(
     z = _by_time(z, length, gates * units)
     active = keep = tf.ones([length, z.shape[1], 1])
     if real is not None:
-        active = wide(_by_time(real, length, 1) > 0)
+        active = to_float32(_by_time(real, length, 1) > 0)
     if segment is not None:
         segment = tf.transpose(tf.reshape(segment, [-1, length, 1]), [1, 0, 2])
-        keep = wide(tf.equal(segment, tf.concat([segment[:1], segment[:-1]], 0)))
+        keep = to_float32(tf.equal(segment, tf.concat([segment[:1], segment[:-1]], 0)))
     h = c = tf.zeros([z.shape[1], units])
     if initial is not None:
         h, c = tf.unstack(tf.reshape(initial, [-1, STATE_PARTS.size, units]), axis=1)

@@ -1,7 +1,7 @@
 """RMS norm and LayerNorm over the last dimension, which may be split."""
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, LaidOut, Op, like, wide
+from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 
 
@@ -14,8 +14,10 @@ class _Center(Op):
 
     def compute(self, on: Devices, x: LaidOut) -> LaidOut:
         dim = self.output.shape[-1]
-        mean = on.map(lambda x: tf.reduce_sum(wide(x), -1, keepdims=True) / dim.size, x)
-        return on.map(lambda x, mean: tf.cast(wide(x) - mean, x.dtype), x, on.summed(mean, [dim]))
+        mean = on.map(lambda x: tf.reduce_sum(to_float32(x), -1, keepdims=True) / dim.size, x)
+        return on.map(
+            lambda x, mean: tf.cast(to_float32(x) - mean, x.dtype), x, on.summed(mean, [dim])
+        )
 
 
 def _row_mean(x: tf.Tensor, width: int) -> tf.Tensor:
@@ -24,7 +26,7 @@ def _row_mean(x: tf.Tensor, width: int) -> tf.Tensor:
 
 @fused
 def _mean_square(x: tf.Tensor, width: int) -> tf.Tensor:
-    return _row_mean(tf.square(wide(x)), width)
+    return _row_mean(tf.square(to_float32(x)), width)
 
 
 @fused
@@ -32,9 +34,9 @@ def _normalize(
     x: tf.Tensor, scale: tf.Tensor, mean_square: tf.Tensor | None, epsilon: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
     if mean_square is None:
-        mean_square = _row_mean(tf.square(wide(x)), x.shape[-1])
+        mean_square = _row_mean(tf.square(to_float32(x)), x.shape[-1])
     inverse = tf.math.rsqrt(mean_square + epsilon)
-    return tf.cast(wide(x) * inverse * scale, x.dtype), tf.squeeze(inverse, -1)
+    return tf.cast(to_float32(x) * inverse * scale, x.dtype), tf.squeeze(inverse, -1)
 
 
 class _RmsNorm(Op):
@@ -56,14 +58,14 @@ class _RmsNorm(Op):
 
 @fused
 def _mean_product(dy: tf.Tensor, x: tf.Tensor, scale: tf.Tensor, width: int) -> tf.Tensor:
-    return _row_mean(wide(dy) * scale * wide(x), width)
+    return _row_mean(to_float32(dy) * scale * to_float32(x), width)
 
 
 @fused
 def _gradients(
     dy: tf.Tensor, x: tf.Tensor, scale: tf.Tensor, inverse: tf.Tensor, product: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    dtype, dy, x, inverse = x.dtype, wide(dy), wide(x), tf.expand_dims(inverse, -1)
+    dtype, dy, x, inverse = x.dtype, to_float32(dy), to_float32(x), tf.expand_dims(inverse, -1)
     if product is None:
         product = _row_mean(dy * scale * x, x.shape[-1])
     dx = inverse * (dy * scale - x * (product * tf.square(inverse)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, aligned, like, reshape, wide
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, aligned, like, reshape, to_float32
 
 
 def permuted(x: tf.Tensor, dims: Dims, target: Dims) -> tf.Tensor:
@@ -98,7 +98,7 @@ class _Sum(Op):
         dims = self.inputs[0].shape.dims
         dropped = [dim for dim in dims if dim not in self.output.shape.dims]
         axes = [dims.index(dim) for dim in dropped]
-        total = on.map(lambda x: tf.cast(tf.reduce_sum(wide(x), axes), self.output.dtype), x)
+        total = on.map(lambda x: tf.cast(tf.reduce_sum(to_float32(x), axes), self.output.dtype), x)
         return on.summed(total, dropped)
 
 
@@ -124,7 +124,9 @@ class _Scale(Op):
         super().__init__("scale", [x, factor], [(x.shape.dims, dtype)])
 
     def compute(self, on: Devices, x: LaidOut, factor: LaidOut) -> LaidOut:
-        return on.map_linear(lambda x, by: tf.cast(wide(x) * by, self.output.dtype), x, factor)
+        return on.map_linear(
+            lambda x, by: tf.cast(to_float32(x) * by, self.output.dtype), x, factor
+        )
 
 
 def scale_gradient(x: mtf.Tensor, factor: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, wide
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 
 
@@ -48,7 +48,7 @@ def places_in_line(lines: tf.Tensor, behind: tf.Tensor | int = 0) -> tf.Tensor:
     order = tf.argsort(keys, stable=True)
     keys = tf.gather(keys, order)
     places = tf.range(lines.shape[0]) - tf.searchsorted(keys, keys // 2 * 2)
-    return tf.ensure_shape(tf.gather(places, tf.math.invert_permutation(order)), lines.shape)
+    return tf.scatter_nd(order[:, None], places, lines.shape)
 
 
 def _choose(logits: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -132,7 +132,7 @@ class _Admit(Op):
         numbers = self._groups.numbers(real.shape.as_list()).astype(np.int32).ravel()
         # Turned so that all first choices come before any second one.
         choices = tf.transpose(tf.reshape(choices, [len(numbers), -1, shape[-1]]))
-        real = tf.reshape(real, [-1]) * wide(choices >= 0)
+        real = tf.reshape(real, [-1]) * to_float32(choices >= 0)
         lines = tf.where(choices >= 0, numbers * count + choices, -1)
         places = places_in_line(
             tf.reshape(lines, [-1]), tf.reshape(tf.cast(real < 1, tf.int32), [-1])

@@ -1,33 +1,28 @@
-"""In-place changes to a decoding cache of [batch..., heads, length, d_kv]."""
+"""Changes to state: a KV cache of [batch..., heads, length, d_kv], and recurrent state."""
 
 import math
 
 import numpy as np
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, LaidOut, Op, like, local
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, aligned, like, local
+from meshformer.ops.graph import graph_state
 
 
 class _StateOp(Op):
-    """Reaches its variable by handle: a value read beforehand would force a copy."""
+    """Changes its variable in place: a value read beforehand would force a copy."""
 
     def __init__(self, name: str, state: mtf.Tensor, inputs: list[mtf.Tensor], read: bool) -> None:
         super().__init__(name, inputs, [like(state)] * read)
         self.variable = state.operation
-
-    def stored(self, on: Devices) -> LaidOut:
-        return on.impl.LaidOutVariable(self.variable, on.impl)
 
 
 class _Fill(_StateOp):
     def compute(self, on: Devices, x: LaidOut) -> LaidOut:
         shape = on.impl.slice_shape(self.variable.shape)
 
-        def fill(handle: tf.Tensor, x: tf.Tensor) -> tf.Operation:
-            padding = [[0, size - own] for size, own in zip(shape, x.shape, strict=True)]
-            return tf.raw_ops.AssignVariableOp(resource=handle, value=tf.pad(x, padding))
-
-        on.map(fill, self.stored(on).handles, x)
+        padding = [[0, size - own] for size, own in zip(shape, x.slice_shape, strict=True)]
+        on.variable(self.variable).assign(on.map(lambda x: tf.pad(x, padding), x))
         return ()
 
 
@@ -42,19 +37,14 @@ class _Write(_StateOp):
         *leading, size, _ = on.impl.slice_shape(self.variable.shape)
         grid = np.moveaxis(np.indices(leading, np.int32), 0, -1)
 
-        def write(handle: tf.Tensor, x: tf.Tensor, position: tf.Tensor, offset: int) -> None:
+        def locate(x: tf.Tensor, position: tf.Tensor, offset: int) -> tuple[tf.Tensor, tf.Tensor]:
             place = tf.broadcast_to(position[..., None] - offset, [*leading, 1])
             indices = tf.reshape(tf.concat([grid, place], -1), [math.prod(leading), -1])
-            rows = tf.reshape(x, [math.prod(leading), -1])
-            if on.axis(length) is not None:
-                own = tf.where((indices[:, -1] >= 0) & (indices[:, -1] < size))[:, 0]
-                indices, rows = tf.gather(indices, own), tf.gather(rows, own)
-            tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=indices, updates=rows)
-            # A sparse update would otherwise make every later read copy the whole cache.
-            tf.raw_ops.DisableCopyOnRead(resource=handle)
+            return indices, tf.reshape(x, [math.prod(leading), -1])
 
-        stored = self.stored(on)
-        on.map(write, stored.handles, x, position, on.offset(length))
+        stored = on.variable(self.variable)
+        indices, rows = on.map(locate, x, position, on.offset(length))
+        stored.scatter(indices, rows, None if on.axis(length) is None else size)
         return stored.laid_out_tensor if self.outputs else ()
 
 
@@ -82,17 +72,33 @@ def before(state: mtf.Tensor, position: mtf.Tensor) -> mtf.Tensor:
 
 class _Reorder(_StateOp):
     def compute(self, on: Devices, moves: LaidOut) -> LaidOut:
-        def reorder(handle: tf.Tensor, x: tf.Tensor, moves: tf.Tensor) -> tf.Operation:
+        def reorder(x: tf.Tensor, moves: tf.Tensor) -> tf.Tensor:
             rows = moves.shape.num_elements()
             sources = tf.range(rows) + tf.reshape(moves, [rows])
-            value = tf.reshape(tf.gather(tf.reshape(x, [rows, -1]), sources), x.shape)
-            return tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+            # The caches of a loop's blocks are stacked on a first axis.
+            blocks = x.shape[: x.shape.rank - self.variable.shape.ndims]
+            by_row = tf.reshape(x, [*blocks, rows, -1])
+            return tf.reshape(tf.gather(by_row, sources, axis=len(blocks)), x.shape)
 
-        stored = self.stored(on)
-        on.map(reorder, stored.handles, stored.laid_out_tensor, moves)
+        stored = on.variable(self.variable)
+        stored.assign(on.map(reorder, stored.read(), moves))
         return ()
 
 
 def reorder(state: mtf.Tensor, moves: mtf.Tensor) -> None:
     """Row i takes the state of row i + moves[i], which must lie on the same device."""
     _Reorder("reorder", state, [moves], read=False)
+
+
+def carry_over(state: mtf.Tensor, new: mtf.Tensor, batch: Dims) -> None:
+    """Sets the state of each real row. One that only fills the batch keeps what it had."""
+    if (row_mask := graph_state(state.graph).row_mask) is not None:
+        shape = mtf.Shape(list(batch))
+        real = tf.repeat(row_mask, shape.size // row_mask.shape[0])
+        real = mtf.import_tf_tensor(state.mesh, tf.reshape(real, shape.to_integer_list), shape)
+
+        def real_rows(real: tf.Tensor, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+            return tf.where(aligned(real, batch, state.shape.dims) > 0, new, old)
+
+        new = local(real_rows, [real, new, state], *like(state))
+    mtf.assign(state, new)

@@ -2,18 +2,18 @@
 
 import logging
 
+from meshformer.compiler import Compiler
+from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import MeshSpec
-from meshformer.lowering.survey import Survey
+from meshformer.config.units import in_bytes, in_seconds
 from meshformer.models.base import MtfModel
+from meshformer.planning.cost_model import Term
 from meshformer.planning.costs import make_plan
-from meshformer.planning.hardware import at_hand
+from meshformer.planning.hardware import at_hand, profile
 from meshformer.planning.machine import memory_at_hand
 from meshformer.planning.search import rank_layouts
-from meshformer.planning.sketch import Term
-from meshformer.planning.units import in_bytes, in_seconds
-from meshformer.steps.blueprint import Blueprint
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,16 @@ def _remedy(devices: int) -> str:
     )
 
 
-def choose_layout(hparams: HParams, model_class: type[MtfModel]) -> str:
-    """The fastest layout that fits on `hparams.mesh_shape`, with the devices at hand."""
+def choose_layout(
+    hparams: HParams, model_class: type[MtfModel], hardware: str | None = None
+) -> str:
+    """The fastest layout that fits on `hparams.mesh_shape`: on `hardware`, or what is at hand."""
     devices = MeshSpec.parse(hparams.mesh_shape, "").size
     if devices == 1:
         log.info("layout=auto splits nothing, since the mesh has one device.")
         return ""
-    best = rank_layouts(hparams, model_class, at_hand(devices))[0]
+    device = profile(hardware, devices) if hardware else at_hand(devices)
+    best = rank_layouts(hparams, model_class, device)[0]
     if best.missing:
         raise MeshformerError(
             f'no layout fits on the mesh "{hparams.mesh_shape}". The smallest is '
@@ -47,19 +50,19 @@ def choose_layout(hparams: HParams, model_class: type[MtfModel]) -> str:
     return best.choice.layout
 
 
-def tensor_bytes(step: Survey) -> float:
+def tensor_bytes(step: StepGraph) -> float:
     """What one device would hold if it kept every tensor of a step."""
     tensors = (x for op in step.graph.operations for x in op.outputs)
     return sum(Term(tuple(x.shape.dims)).elements(step.mesh) * x.dtype.size for x in tensors)
 
 
-def warn_if_too_large(blueprint: Blueprint) -> None:
+def warn_if_too_large(compiler: Compiler) -> None:
     """Traces the step only if it does not plainly fit."""
-    devices, step = blueprint.mesh.size, blueprint.check()
+    devices, step = compiler.mesh.size, compiler.check()
     memory = memory_at_hand(devices)
     if step is None or _SCRATCH * tensor_bytes(step) <= memory:
         return
     hardware = at_hand(devices).overridden(memory=memory)
-    plan = make_plan(blueprint.hparams, blueprint.model_class, hardware)
+    plan = make_plan(compiler.hparams, compiler.model_class, hardware)
     if plan.missing:
         log.warning(f"this run may not fit in memory. {plan.shortfall()}\n{_remedy(devices)}")

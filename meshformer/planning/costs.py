@@ -9,21 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshformer.compat import mtf
+from meshformer.compiler import Compiler
+from meshformer.compiler.optimizers.update import Update
+from meshformer.compiler.schedule import needed
+from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import MeshSpec, Partition
 from meshformer.config.modes import ModeKeys
-from meshformer.lowering.mesh import Transfer
-from meshformer.lowering.schedule import needed
-from meshformer.lowering.survey import Survey, survey
-from meshformer.models.base import Batch, MtfModel
+from meshformer.config.units import in_bytes
+from meshformer.models.base import MtfModel
 from meshformer.planning.hardware import Hardware, total
 from meshformer.planning.memory import Memory, family, memory_of
-from meshformer.planning.program import Program
-from meshformer.planning.units import in_bytes
-from meshformer.steps.blueprint import Blueprint
-from meshformer.steps.gradients import LOCAL_BUCKET_BYTES, REMOTE_BUCKET_BYTES
-from meshformer.steps.update import Update
+from meshformer.planning.op_trace import OpTrace
+from meshformer.program import Batch, Role, Step, Target, Transfer
 
 # How many shapes of weights, and of activations, a plan shows.
 MAIN_TENSORS = 4
@@ -135,30 +134,30 @@ class Plan:
         }
 
 
-def example_row(blueprint: Blueprint) -> Batch:
+def example_row(compiler: Compiler) -> Batch:
     """The model's own, or else tokens, which is what the command line would give it."""
-    hparams = blueprint.hparams
+    hparams = compiler.hparams
     sides = hparams.problem_hparams.vocab_size if hparams.problem_hparams else ()
     tokens = {side: np.ones((1, hparams.max_length), np.int32) for side in sides}
-    return blueprint.model(ModeKeys.TRAIN).example_batch() or tokens
+    return compiler.batch_format(ModeKeys.TRAIN).example_batch() or tokens
 
 
-def training_step(blueprint: Blueprint) -> Survey:
-    if step := blueprint.check():
+def training_step(compiler: Compiler) -> StepGraph:
+    if step := compiler.check():
         return step
     problem = (
-        f"nothing says what the batches of {blueprint.model_class.__name__} look like. "
+        f"nothing says what the batches of {compiler.model_class.__name__} look like. "
         "Give it an example_batch method that returns one row."
     )
-    if not (row := example_row(blueprint)):
+    if not (row := example_row(compiler)):
         raise MeshformerError(problem)
     try:
-        return blueprint.survey_training(row)
+        return compiler.training_graph(row)
     except (TypeError, ValueError) as error:
         raise MeshformerError(f"{problem}\nOn rows of tokens it fails: {error}") from error
 
 
-def operations(step: Survey) -> list[mtf.Operation]:
+def operations(step: StepGraph) -> list[mtf.Operation]:
     """Those that a training step runs: not the logits, for one."""
     all_ops = step.graph.operations
     return needed(all_ops, [op.output for op in all_ops if isinstance(op, Update)])
@@ -176,13 +175,12 @@ def parts(mesh: MeshSpec, dims: list[mtf.Dimension]) -> int:
 def make_plan(hparams: HParams, model_class: type[MtfModel], hardware: Hardware) -> Plan:
     """Traces one device's step, and allocates nothing."""
     is_remote = MeshSpec.parse(hparams.mesh_shape, "").size > hardware.devices_per_host
-    bucket_bytes = REMOTE_BUCKET_BYTES if is_remote else LOCAL_BUCKET_BYTES
-    blueprint = Blueprint(hparams, model_class, bucket_bytes)
-    step, mesh = training_step(blueprint), blueprint.mesh
-    last = Program(step)
+    compiler = Compiler(hparams, model_class, Target(is_remote=is_remote))
+    step, mesh = training_step(compiler), compiler.mesh
+    last = OpTrace(step)
     runs = [(last, 1)]
     if earlier := hparams.num_microbatches - 1:
-        runs.append((Program(survey(blueprint.accumulate, step.signature, mesh)), earlier))
+        runs.append((OpTrace(compiler.graph(Step("accumulate"), step.signature)), earlier))
 
     flops = repeated = recomputed = 0
     seconds, half = 0.0, hparams.activation_dtype != "float32"
@@ -203,7 +201,7 @@ def make_plan(hparams: HParams, model_class: type[MtfModel], hardware: Hardware)
         Choice.of(hparams),
         mesh,
         hardware,
-        sum(math.prod(v.partition.shape) for v in step.variables.values() if v.trainable),
+        sum(math.prod(v.partition.shape) for v in step.variables.values() if v.role == Role.WEIGHT),
         memory_of(step, last),
         Flops(flops, repeated, recomputed),
         _collectives(transfers, mesh, hardware),
@@ -230,9 +228,9 @@ def _collectives(
     ]
 
 
-def _main_tensors(step: Survey) -> dict[str, Partition]:
+def _main_tensors(step: StepGraph) -> dict[str, Partition]:
     """The largest weights and activations, one for each set of dimensions."""
-    weights = [(v.name, v.partition) for v in step.variables.values() if v.trainable]
+    weights = [(v.name, v.partition) for v in step.variables.values() if v.role == Role.WEIGHT]
     weight_dims = {name for _, partition in weights for name, _ in partition.dims}
     activations = [
         (op.name, step.mesh.partition(x.shape.dims))

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshformer import process
-from meshformer.compat import tf
+from meshformer.backends import cluster_spec
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.config.mesh import MeshSpec
-from meshformer.lowering.cluster import current_cluster
-from meshformer.lowering.mesh import Transfer
-from meshformer.planning.machine import core_rates, gpu_memory, machine_memory, sharers_here
+from meshformer.planning.machine import accelerator, core_rates, sharers_here
+from meshformer.program import Transfer
 
 
 class Work(NamedTuple):
@@ -108,7 +107,7 @@ def cpu(sharers: int) -> Hardware:
     turns = max(1.0, 1 / cores)
     return Hardware(
         "cpu",
-        memory=machine_memory() / sharers,
+        memory=process.machine_memory() / sharers,
         flops=core.flops * cores,
         half_flops=core.half_flops * cores,
         bandwidth=core.bandwidth * cores,
@@ -138,10 +137,9 @@ def profile(name: str | None, devices: int) -> Hardware:
 
 def at_hand(devices: int) -> Hardware:
     """The devices that a trainer in this process gets. A GPU that is no H100 counts as an A100."""
-    if not (gpus := tf.config.get_visible_devices("GPU")):
-        per_worker = max(1, devices // current_cluster().size)
+    if not (found := accelerator()):
+        per_worker = max(1, devices // cluster_spec().size)
         return cpu(sharers_here(devices)).overridden(devices_per_host=per_worker)
-    name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "")
-    return ACCELERATORS["h100" if "H100" in name else "a100"].overridden(
-        memory=gpu_memory(), devices_per_host=sharers_here(devices)
-    )
+    name, memory = found
+    key = "tpu_v4" if name == "TPU" else "h100" if "H100" in name else "a100"
+    return ACCELERATORS[key].overridden(memory=memory, devices_per_host=sharers_here(devices))

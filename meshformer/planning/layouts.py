@@ -5,8 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.mesh import join_pairs
-from meshformer.lowering.survey import Survey
 from meshformer.planning.costs import Choice, operations
 
 MAX_SEARCHED_AXES = 3
@@ -19,7 +19,7 @@ _LEAST_SHARE = 0.002
 class Layouts:
     """Dimensions may share an axis if no operation has both, and need sizes that it divides."""
 
-    def __init__(self, step: Survey) -> None:
+    def __init__(self, step: StepGraph) -> None:
         self._sizes: dict[str, int] = collections.defaultdict(int)
         self._clashes: set[tuple[str, str]] = set()
         # Memory heads follow the heads by themselves.

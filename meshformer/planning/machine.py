@@ -1,18 +1,17 @@
 """Measures this machine: its memory, and the rates of one core."""
 
-import contextlib
 import functools
-import os
+import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from meshformer import process
-from meshformer.compat import eagerly, tf, tf1
-from meshformer.lowering.cluster import current_cluster
+from meshformer.backends import cluster_spec
+from meshformer.backends.accelerators import installed_gpus, xla_platform
+from meshformer.compat import eagerly, tf
 
 _SIDE = 512
 # Beyond a core's own caches, as activations are.
@@ -49,31 +48,27 @@ def core_rates() -> CoreRates:
     return CoreRates(products(tf.float32), products(tf.bfloat16), bandwidth)
 
 
-def machine_memory() -> float:
-    """All of it and not what is free now, so that the same command makes the same choice."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):
-        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
-
-
 def free_memory() -> float:
-    return min(process.available_memory(), machine_memory())
+    return min(process.available_memory(), process.machine_memory())
 
 
-def gpu_memory() -> float:
-    with tf1.Session(graph=tf.Graph()) as session:
-        return min(d.memory_limit_bytes for d in session.list_devices() if d.device_type == "GPU")
+def accelerator() -> tuple[str, float | None] | None:
+    """The name and the memory of those that a trainer would get, under either back end."""
+    if (platform := xla_platform()) == "tpu":
+        return "TPU", None
+    if platform or tf.config.get_visible_devices("GPU"):
+        return next(iter(installed_gpus()), ("GPU", None))
+    return None
 
 
 def sharers_here(devices: int) -> int:
     """How many of a mesh's devices are on this machine."""
-    cluster = current_cluster()
-    return devices if cluster.shares_machine else max(1, devices // cluster.size)
+    spec = cluster_spec()
+    return max(1, devices * spec.local_size // spec.size)
 
 
 def memory_at_hand(devices: int) -> float:
-    """What each device of a mesh could take now."""
-    if tf.config.get_visible_devices("GPU"):
-        return gpu_memory()
+    """What each device of a mesh could take now; infinite where that is not known."""
+    if found := accelerator():
+        return found[1] or math.inf
     return free_memory() / sharers_here(devices)

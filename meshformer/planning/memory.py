@@ -1,17 +1,16 @@
 """What one device holds during a step."""
 
 import collections
-import math
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from meshformer.lowering.survey import Survey, VariableSpec
-from meshformer.planning.program import Buffer, Program
-from meshformer.steps.blueprint import GRADIENT_SUM
-from meshformer.steps.gradients import Collect
-from meshformer.steps.update import Update
+from meshformer.compiler.optimizers.gradients import Collect
+from meshformer.compiler.optimizers.update import Update
+from meshformer.compiler.step_graph import StepGraph
+from meshformer.planning.op_trace import Buffer, OpTrace
+from meshformer.program import Role, VariableSpec
 
 KINDS = ("weights", "optimizer", "gradients", "activations")
 # Gaps between buffers, and the compiled program, as a share of the buffers. Measured on a CPU.
@@ -32,17 +31,13 @@ class Memory:
         return sum(self.at_peak.values())
 
 
-def stored_bytes(spec: VariableSpec) -> int:
-    return math.prod(spec.partition.slice_shape) * spec.dtype.size
-
-
 def family(name: str) -> str:
     """One name for the same tensor of every layer."""
     return re.sub(r"_\d+(?=/|$)", "", name).removeprefix("transformer/")
 
 
 def _kind_of(spec: VariableSpec) -> str:
-    if spec.name.endswith(GRADIENT_SUM):
+    if spec.role == Role.SCRATCH:
         return "gradients"
     return "optimizer" if spec.owner else "weights"
 
@@ -55,13 +50,13 @@ def _held(buffers: list[Buffer], length: int) -> np.ndarray:
     return changes.cumsum()
 
 
-def memory_of(step: Survey, program: Program) -> Memory:
+def memory_of(step: StepGraph, program: OpTrace) -> Memory:
     """Whatever ends its life in the update, the update's own scratch too, counts as gradients."""
     stored = dict.fromkeys(KINDS, 0)
     named: collections.Counter[str] = collections.Counter()
     for spec in step.variables.values():
-        stored[_kind_of(spec)] += stored_bytes(spec)
-        named[f"{_kind_of(spec)} of {family(spec.owner or spec.name)}"] += stored_bytes(spec)
+        stored[_kind_of(spec)] += spec.slice_bytes
+        named[f"{_kind_of(spec)} of {family(spec.owner or spec.name)}"] += spec.slice_bytes
 
     buffers: dict[str, list[Buffer]] = {kind: [] for kind in KINDS}
     for buffer in program.buffers():

@@ -6,9 +6,9 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from meshformer.config.mesh import MeshSpec, Partition
+from meshformer.config.units import in_bytes
 from meshformer.planning import pictures
 from meshformer.planning.costs import Plan
-from meshformer.planning.units import in_bytes
 
 _MOST_ROWS, _MOST_COLUMNS = 32, 32
 # Wider grids have cells too small for numbers.

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from meshformer.config.mesh import MeshSpec, Partition
+from meshformer.config.units import in_bytes, in_flops, in_seconds
 from meshformer.planning.costs import Plan
-from meshformer.planning.units import in_bytes, in_flops, in_seconds
 
 # Devices by number. None stands for rows or columns that are left out.
 Grid = list[list[int | None]]

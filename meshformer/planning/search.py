@@ -4,16 +4,17 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from meshformer.compiler import Compiler
+from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import MAX_DEVICES, MeshSpec, join_pairs, parse_mesh_shape
-from meshformer.lowering.survey import Survey
 from meshformer.models.base import MtfModel
+from meshformer.planning.cost_model import CostModel, OpCost, measure_op_costs
 from meshformer.planning.costs import Choice, Plan, make_plan, training_step
 from meshformer.planning.hardware import Hardware
 from meshformer.planning.layouts import Layouts
-from meshformer.planning.sketch import Habit, Sketch, learn_habits
-from meshformer.steps.blueprint import Blueprint, mesh_spec
+from meshformer.program.shapes import mesh_spec
 
 FINALISTS = 5
 # The fastest layouts, and as many of the smallest, are also tried with the ways to save memory.
@@ -32,11 +33,11 @@ class _Search:
     def __init__(self, hparams: HParams, model_class: type[MtfModel], hardware: Hardware) -> None:
         self._hparams, self._model_class, self._hardware = hparams, model_class, hardware
         self._scratch = hparams.copy()
-        self._habits: dict[str, Habit] = {}
-        self._sketches: dict[tuple[bool, int, bool], Sketch] = {}
+        self._op_costs: dict[str, OpCost] = {}
+        self._cost_models: dict[tuple[bool, int, bool], CostModel] = {}
 
-    def step(self, choice: Choice) -> Survey:
-        return training_step(Blueprint(choice.applied(self._hparams), self._model_class))
+    def step(self, choice: Choice) -> StepGraph:
+        return training_step(Compiler(choice.applied(self._hparams), self._model_class))
 
     def mesh(self, choice: Choice) -> MeshSpec:
         return mesh_spec(self._scratch.update(**choice._asdict()))
@@ -50,22 +51,22 @@ class _Search:
 
         briefest = min(choices, key=brevity)
         try:
-            self._habits = learn_habits(self.step(briefest))
+            self._op_costs = measure_op_costs(self.step(briefest))
         except MeshformerError:
-            self._habits = learn_habits(self.step(briefest._replace(layout="")))
+            self._op_costs = measure_op_costs(self.step(briefest._replace(layout="")))
 
-    def sketched(self, choices: Iterable[Choice]) -> list[_Candidate]:
+    def estimated(self, choices: Iterable[Choice]) -> list[_Candidate]:
         """Fastest first. Those whose graph cannot be built are left out."""
         candidates, half = [], self._hparams.activation_dtype != "float32"
         for choice in choices:
             try:
                 mesh = self.mesh(choice)
                 key = bool(mesh.storage), choice.num_microbatches, choice.recompute_grads
-                if key not in self._sketches:
-                    self._sketches[key] = Sketch(self.step(choice), self._habits, key[1])
+                if key not in self._cost_models:
+                    self._cost_models[key] = CostModel(self.step(choice), self._op_costs, key[1])
             except MeshformerError:
                 continue
-            seconds, memory = self._sketches[key].estimate(mesh, self._hardware, half)
+            seconds, memory = self._cost_models[key].estimate(mesh, self._hardware, half)
             candidates.append(_Candidate(seconds, memory, choice))
         return sorted(candidates)
 
@@ -73,7 +74,8 @@ class _Search:
         """A layout with each storage layout, number of microbatches, and recomputation."""
         mesh, hparams = self.mesh(choice), self._hparams
         rows = (
-            hparams.batch_size // Blueprint(choice.applied(hparams), self._model_class).row_multiple
+            hparams.batch_size
+            // Compiler(choice.applied(hparams), self._model_class).shapes.row_multiple
         )
         counts = sorted({n for k in range(25) for n in (2**k, rows >> k) if n and rows % n == 0})
         if hparams.stateful:
@@ -122,7 +124,7 @@ class _Search:
 def legal_layouts(hparams: HParams, model_class: type[MtfModel]) -> list[str]:
     """Those on `hparams.mesh_shape`, of the dimensions that are large enough to matter."""
     unsplit = Choice("", "", "", hparams.num_microbatches).applied(hparams)
-    layouts = Layouts(training_step(Blueprint(unsplit, model_class)))
+    layouts = Layouts(training_step(Compiler(unsplit, model_class)))
     return [
         join_pairs(layout.items()) for layout in layouts.on(parse_mesh_shape(hparams.mesh_shape))
     ]
@@ -135,7 +137,7 @@ def rank_layouts(hparams: HParams, model_class: type[MtfModel], hardware: Hardwa
     search.step(given._replace(layout=""))
     choices = [given._replace(layout=layout) for layout in legal_layouts(hparams, model_class)]
     search.learn([choice._replace(storage_layout="") for choice in choices])
-    return search.traced(search.sketched(choices))
+    return search.traced(search.estimated(choices))
 
 
 def rank_meshes(
@@ -149,9 +151,9 @@ def rank_meshes(
     choices = list(layouts.over(devices))
     search.learn(choices)
     distinct: dict[tuple, _Candidate] = {}
-    for candidate in search.sketched(choices):
+    for candidate in search.estimated(choices):
         distinct.setdefault(search.identity(candidate.choice), candidate)
     plain = list(distinct.values())
     shortlist = plain[:_SHORTLIST] + sorted(plain, key=lambda c: c.memory)[:_SHORTLIST]
     saving = [choice for c in shortlist for choice in search.savings(c.choice, layouts)]
-    return search.traced(sorted({*plain, *search.sketched(saving)}))
+    return search.traced(sorted({*plain, *search.estimated(saving)}))

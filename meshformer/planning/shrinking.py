@@ -3,14 +3,15 @@
 import collections
 import math
 
+from meshformer.compiler import Compiler
+from meshformer.compiler.checks import STANDARD_DIMS
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import AUTO_LAYOUT, MeshSpec, join_pairs, parse_mesh_shape
-from meshformer.lowering.checks import STANDARD_DIMS
 from meshformer.models.base import MtfModel
 from meshformer.planning.costs import training_step
 from meshformer.planning.hardware import profile
 from meshformer.planning.search import rank_layouts
-from meshformer.steps.blueprint import Blueprint, mesh_spec
+from meshformer.program.shapes import mesh_spec
 
 # Each device is a thread here, and they all take turns on a few cores.
 MOST_DEVICES = 64
@@ -65,7 +66,7 @@ def shrunk(hparams: HParams, model_class: type[MtfModel]) -> HParams:
         hardware = profile(None, MeshSpec.parse(small.mesh_shape, "").size)
         small.layout = rank_layouts(small, model_class, hardware)[0].choice.layout
     # Shrinking must not mend a layout that the real run would refuse.
-    training_step(Blueprint(small, model_class))
+    training_step(Compiler(small, model_class))
     small.mesh_shape = _fewer_devices(small.mesh_shape)
     mesh = mesh_spec(small)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.training.metrics import Logs
-from meshformer.training.persistence import Saver
-from meshformer.training.run_folder import RunFolder
+from meshformer.training.saving import Saver
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,13 @@ class Callback:
 
     def close(self) -> None:
         """Called when a loop ends, by an error too."""
+
+
+def listed(callbacks: Any) -> list[Any]:
+    """None, one callback, or lists of them, as one list."""
+    if isinstance(callbacks, list | tuple):
+        return [callback for part in callbacks for callback in listed(part)]
+    return [] if callbacks is None else [callbacks]
 
 
 class Callbacks:
@@ -145,10 +152,10 @@ class ModelCheckpoint(Callback):
         self._held = contextlib.ExitStack()
 
     def on_train_begin(self, logs: Logs) -> None:
-        if self.model.runtime.cluster.is_chief:
+        if self.model.backend.cluster.is_chief:
             self._held.enter_context(self._folder.locked())
         self.model.prepare_folder(self._folder)
-        self._saver = Saver(self.model, self._folder.checkpoints, self._keep)
+        self._saver = Saver(self.model.engine, self._folder.checkpoints, self._keep)
         self._saved_step = self.model.step
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:

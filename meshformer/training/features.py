@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from meshformer.compat import tf
 from meshformer.config.errors import MeshformerError
-from meshformer.models.base import SAMPLE_WEIGHT, Batch, MtfModel, padded
+from meshformer.program.batch_format import SAMPLE_WEIGHT, Batch, BatchFormat, padded
+from meshformer.training.tf_inputs import is_ragged
 
 
 def _array(value: Any, argument: str) -> tuple[np.ndarray, np.ndarray | None]:
     """The numbers in `value` and, if its rows had to be padded, which positions are real."""
-    if isinstance(value, tf.RaggedTensor):
+    if is_ragged(value):
         value = value.to_list()
     elif isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
         value = value.tolist()
@@ -44,7 +44,7 @@ def _from_ragged(value: Any, argument: str) -> tuple[np.ndarray, np.ndarray]:
     return array, mask
 
 
-def _named(model: MtfModel, x: Any, y: Any, sample_weight: Any) -> dict[str, tuple[str, Any]]:
+def _named(model: BatchFormat, x: Any, y: Any, sample_weight: Any) -> dict[str, tuple[str, Any]]:
     """For each feature, the argument that gave it and its value."""
     if y is not None and not isinstance(x, Mapping) and "inputs" not in model.sides:
         raise MeshformerError(
@@ -68,7 +68,7 @@ def _named(model: MtfModel, x: Any, y: Any, sample_weight: Any) -> dict[str, tup
     return given
 
 
-def to_features(model: MtfModel, x: Any, y: Any, sample_weight: Any) -> tuple[Batch, str]:
+def to_features(model: BatchFormat, x: Any, y: Any, sample_weight: Any) -> tuple[Batch, str]:
     """The features, and a sentence for error messages that says which argument gave which."""
     given = _named(model, x, y, sample_weight)
     arrays = {name: _array(value, argument) for name, (argument, value) in given.items()}
@@ -102,7 +102,7 @@ def to_features(model: MtfModel, x: Any, y: Any, sample_weight: Any) -> tuple[Ba
     return batch, f"Here {', '.join(renamed)}."
 
 
-def with_class_weight(model: MtfModel, batch: Batch, class_weight: Any) -> Batch:
+def with_class_weight(model: BatchFormat, batch: Batch, class_weight: Any) -> Batch:
     """A sequence has a class for each token. Other targets are labels or one-hot rows."""
     if not isinstance(class_weight, Mapping) or not all(
         isinstance(label, numbers.Integral)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
-from meshformer.models.base import padded
+from meshformer.program.batch_format import padded
 from meshformer.training.callbacks import Callbacks
 from meshformer.training.engine import Engine
 from meshformer.training.metrics import Logs

@@ -1,17 +1,17 @@
-"""Adds up the figures of many steps."""
+"""Adds up the metrics of many steps."""
 
 import collections
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from meshformer.layers.context import Mean
-
 Logs = dict[str, float]
+# A step gives each metric as NAME/total and NAME/count.
+_PARTS = ("total", "count")
 
 
 class Totals:
-    """Every figure is a sum and a count, so each token or example counts once, in any batching."""
+    """Every metric is a sum and a count, so each token or example counts once, in any batching."""
 
     def __init__(self, counts_tokens: bool) -> None:
         self._counts_tokens = counts_tokens
@@ -28,8 +28,8 @@ class Totals:
         self._sums["loss"][1] += weight
         for key, value in outputs.items():
             name, _, part = key.rpartition("/")
-            if part in Mean._fields:
-                self._sums[name][Mean._fields.index(part)] += float(value)
+            if part in _PARTS:
+                self._sums[name][_PARTS.index(part)] += float(value)
 
     def merge(self, other: "Totals") -> None:
         for name, (total, count) in other._sums.items():

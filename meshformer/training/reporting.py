@@ -1,6 +1,9 @@
 """Callbacks that report: to the terminal, to metrics.jsonl and to TensorBoard."""
 
+import contextlib
 import logging
+import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -9,10 +12,9 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from meshformer.compat import eagerly, tf
+from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.training.callbacks import Callback
 from meshformer.training.metrics import Logs
-from meshformer.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -26,33 +28,33 @@ class Reporter(Callback):
         self._latest: Logs | None = None
         self._restart()
 
-    def report(self, step: int, split: str, figures: Logs) -> None:
+    def report(self, step: int, split: str, metrics: Logs) -> None:
         raise NotImplementedError
 
     def _restart(self) -> None:
         self._since, self._work = time.perf_counter(), {"steps": 0.0, "tokens": 0.0, "flops": 0.0}
 
-    def figures(self) -> Logs:
+    def metrics(self) -> Logs:
         """The latest step's, with the rates."""
         assert self._latest is not None
         seconds = self._until - self._since
         rates = {f"{name}_per_second": x / seconds for name, x in self._work.items() if x}
         return {name: x for name, x in self._latest.items() if name != "flops"} | rates
 
-    def _report(self, split: str, figures: Logs) -> None:
-        if self.model.runtime.cluster.is_chief:
-            self.report(self.model.step, split, figures)
+    def _report(self, split: str, metrics: Logs) -> None:
+        if self.model.backend.cluster.is_chief:
+            self.report(self.model.step, split, metrics)
 
     def _flush(self) -> None:
         if self._work["steps"]:
-            self._report("train", self.figures())
+            self._report("train", self.metrics())
             self._restart()
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
         self._restart()
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        logs = self.model.step_logs
+        logs = self.model.engine.step_logs
         self._latest, self._until = logs, time.perf_counter()
         for name in self._work:
             self._work[name] += logs.get(name, name == "steps")
@@ -76,8 +78,8 @@ class MetricsLog(Reporter):
         super().__init__(every)
         self._folder = RunFolder(folder)
 
-    def report(self, step: int, split: str, figures: Logs) -> None:
-        self._folder.append_metrics(step, split, figures)
+    def report(self, step: int, split: str, metrics: Logs) -> None:
+        self._folder.append_metrics(step, split, metrics)
 
 
 class TensorBoard(Reporter):
@@ -86,22 +88,26 @@ class TensorBoard(Reporter):
     def __init__(self, log_dir: str | Path, every: int = 100) -> None:
         super().__init__(every)
         self._folder = RunFolder(log_dir)
-        self._writers: dict[str, Any] = {}
+        self._files: dict[str, Path] = {}
 
-    def report(self, step: int, split: str, figures: Logs) -> None:
-        with eagerly(), self._folder.writing():
-            try:
-                if split not in self._writers:
-                    path = str(self._folder.path / split)
-                    self._writers[split] = tf.summary.create_file_writer(path, max_queue=100)
-                with self._writers[split].as_default(step):
-                    for name, value in figures.items():
-                        tf.summary.scalar(name, float(value))
-            except tf.errors.OpError as error:
-                raise OSError(0, error.message) from error
+    def report(self, step: int, split: str, metrics: Logs) -> None:
+        # TensorBoard's own file writer would load TensorFlow.
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-    def close(self) -> None:
-        self._writers = {}
+        now = time.time()
+        summaries = (scalar_pb(name, float(value)) for name, value in metrics.items())
+        events = [Event(wall_time=now, step=step, summary=summary) for summary in summaries]
+        with self._folder.writing():
+            if split not in self._files:
+                name = f"events.out.tfevents.{now:.0f}.{socket.gethostname()}.{os.getpid()}.v2"
+                (self._folder.path / split).mkdir(exist_ok=True)
+                self._files[split] = self._folder.path / split / name
+                events.insert(0, Event(wall_time=now, file_version="brain.Event:2"))
+            with self._files[split].open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
 
 
 def _rate(value: float, unit: str) -> str:
@@ -111,20 +117,20 @@ def _rate(value: float, unit: str) -> str:
     return f"{value:,.0f} {unit}"
 
 
-def describe(figures: Logs) -> str:
-    """The figures that a person watches, on one line."""
+def describe(metrics: Logs) -> str:
+    """The metrics that a person watches, on one line."""
     hidden = ("learning_rate", "gradient_norm", "tokens", "skipped", "loss_scale")
     parts = [
         f"{name} {value:.4f}" if abs(value) < 1e6 else f"{name} {value:.3g}"
-        for name, value in figures.items()
+        for name, value in metrics.items()
         if name.removeprefix("val_") not in hidden
         and not name.endswith("_per_second")
         and "expert_load/" not in name
     ]
-    if "tokens_per_second" in figures:
-        parts.append(f"{figures['tokens_per_second']:,.0f} tokens/s")
-    if "flops_per_second" in figures:
-        parts.append(_rate(figures["flops_per_second"], "FLOP/s"))
+    if "tokens_per_second" in metrics:
+        parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
+    if "flops_per_second" in metrics:
+        parts.append(_rate(metrics["flops_per_second"], "FLOP/s"))
     return "  ".join(parts)
 
 
@@ -137,7 +143,7 @@ class Progress(Reporter):
         self._bar: progress.Progress | None = None
 
     def on_train_begin(self, logs: Logs) -> None:
-        if self._wants_bar and sys.stderr.isatty() and self.model.runtime.cluster.is_chief:
+        if self._wants_bar and sys.stderr.isatty() and self.model.backend.cluster.is_chief:
             self._bar = progress.Progress(
                 progress.MofNCompleteColumn(),
                 progress.BarColumn(bar_width=None),
@@ -155,15 +161,15 @@ class Progress(Reporter):
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         super().on_train_batch_end(batch, logs)
         if self._bar:
-            shown = describe(self.figures()) if self._work["steps"] else None
+            shown = describe(self.metrics()) if self._work["steps"] else None
             self._bar.update(self._task, completed=self.model.step, description=shown)
 
-    def report(self, step: int, split: str, figures: Logs) -> None:
-        line = f"step {step}  {split:5}  {describe(figures)}"
+    def report(self, step: int, split: str, metrics: Logs) -> None:
+        line = f"step {step}  {split:5}  {describe(metrics)}"
         if split == "train" and self._bar:
             return
         if split == "train" and self._last_step and step < self._last_step:
-            seconds = round((self._last_step - step) / figures["steps_per_second"])
+            seconds = round((self._last_step - step) / metrics["steps_per_second"])
             line += f"  {seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02} left"
         print(line, file=sys.stderr, flush=True)
 
@@ -181,12 +187,12 @@ class EpochProgress(Progress):
         self._is_fitting = False
 
     def _print(self, line: str) -> None:
-        if self.model.runtime.cluster.is_chief:
+        if self.model.backend.cluster.is_chief:
             print(line, file=sys.stderr, flush=True)
 
-    def report(self, step: int, split: str, figures: Logs) -> None:
+    def report(self, step: int, split: str, metrics: Logs) -> None:
         if not self._is_fitting:
-            self._print(describe(figures))
+            self._print(describe(metrics))
 
     def on_train_begin(self, logs: Logs) -> None:
         self._is_fitting = True
@@ -209,13 +215,14 @@ class Profiler(Callback):
     """Writes a TensorBoard trace of a few steps, after those that compile."""
 
     def __init__(self, log_dir: str | Path, skip: int = 2, steps: int = 3) -> None:
-        self._log_dir, self._skip, self._steps = str(log_dir), skip, steps
-        self._seen, self._is_running = 0, False
+        self._log_dir, self._skip, self._steps = Path(log_dir), skip, steps
+        self._seen = 0
+        self._tracing: contextlib.ExitStack | None = None
 
     def on_train_batch_begin(self, batch: int, logs: Logs) -> None:
-        if self._seen == self._skip and self.model.runtime.cluster.is_chief:
-            tf.profiler.experimental.start(self._log_dir)
-            self._is_running = True
+        if self._seen == self._skip and self.model.backend.cluster.is_chief:
+            self._tracing = contextlib.ExitStack()
+            self._tracing.enter_context(self.model.backend.profile(self._log_dir))
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         self._seen += 1
@@ -223,7 +230,7 @@ class Profiler(Callback):
             self.close()
 
     def close(self) -> None:
-        if self._is_running:
-            self._is_running = False
-            tf.profiler.experimental.stop()
+        tracing, self._tracing = self._tracing, None
+        if tracing:
+            tracing.close()
             log.info(f"Wrote a profile. See it with: tensorboard --logdir {self._log_dir}")

@@ -3,30 +3,35 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from meshformer.checkpoint import DamagedCheckpointError
-from meshformer.compat import tf
-from meshformer.config.errors import MeshformerError
+from meshformer.checkpoint.run_folder import RunFolder, RunSettings
+from meshformer.checkpoint.snapshot import check_shapes
+from meshformer.config.errors import MeshformerError, check_count, suggestion
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.config.problem_hparams import ProblemHParams
-from meshformer.config.registry import MODELS, snake_case
 from meshformer.data import Vocabulary
 from meshformer.decoding.generation import Generator
-from meshformer.models.base import MtfModel
+from meshformer.program import Role
+from meshformer.program.stored import Precompiled
 from meshformer.training import loops
-from meshformer.training.callbacks import Callbacks, History
-from meshformer.training.engine import Engine
+from meshformer.training.assembly import make_engine, model_name
+from meshformer.training.batch_sources import open_source, split_off, unpack
+from meshformer.training.callbacks import Callbacks, History, listed
 from meshformer.training.metrics import Logs
-from meshformer.training.persistence import Saver, check_fit
 from meshformer.training.reporting import EpochProgress
-from meshformer.training.run_folder import RunFolder, RunSettings
-from meshformer.training.sources import check_count, open_source, split_off, unpack
+from meshformer.training.restoring import assign, check_fit, weight_shapes
+from meshformer.training.saving import Saver
+
+if TYPE_CHECKING:
+    from meshformer.models.base import MtfModel
 
 
 def _with_problem(
@@ -53,11 +58,7 @@ def _validated_epochs(epochs: range, frequency: Any) -> set[int]:
     return {epoch for epoch in epochs if epoch + 1 in frequency}
 
 
-def _listed(callbacks: Any) -> list[Any]:
-    return [] if callbacks is None else tf.nest.flatten(callbacks)
-
-
-class Trainer(Engine):
+class Trainer:
     """A model with its weights on a mesh. It keeps its own copy of `hparams`.
 
     A transformer learns its vocabulary's size from `vocab_size`, from `vocabulary` (which also
@@ -69,21 +70,43 @@ class Trainer(Engine):
         hparams: HParams,
         vocab_size: int | None = None,
         seed: int = 0,
-        model: type[MtfModel] | str | None = None,
+        model: "type[MtfModel] | str | None" = None,
         *,
         vocabulary: Vocabulary | None = None,
+        precompiled: Precompiled | None = None,
     ) -> None:
         model = model or "mtf_transformer"
-        model_class = MODELS.get(model) if isinstance(model, str) else model
-        if not (isinstance(model_class, type) and issubclass(model_class, MtfModel)):
-            raise MeshformerError(f"model must be a subclass of MtfModel or a name, not {model!r}.")
-        super().__init__(_with_problem(hparams, vocab_size, vocabulary), model_class, seed)
-        self.vocabulary = vocabulary
+        self.hparams, self.vocabulary = _with_problem(hparams, vocab_size, vocabulary), vocabulary
+        self.engine = make_engine(self.hparams, model, seed, precompiled)
+        self.backend = self.engine.backend
+        self.generator = Generator(self.hparams, self.engine.executor)
+        self.settings = RunSettings(self.hparams, model_name(model), seed)
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
         self.history = History()
-        name = MODELS.name_of(model_class) or snake_case(model_class.__name__)
-        self.settings = RunSettings(self.hparams, name, seed)
-        self.generator = Generator(self.blueprint, self.runtime)
+
+    @property
+    def step(self) -> int:
+        """Training steps completed."""
+        return self.engine.step
+
+    @property
+    def seed(self) -> int:
+        return self.engine.seed
+
+    def build(self, batch: Mapping[str, Any], mode: ModeKeys = ModeKeys.PREDICT) -> None:
+        """Gives the weights their shapes, for a model that learns them from its first batch.
+
+        The batch may lack what only the loss needs, if it is meant for a prediction.
+        """
+        self.engine.feeder.build(batch, mode)
+
+    def train_on_batch(self, batch: Mapping[str, Any]) -> Logs:
+        """One update. Gives the `loss` before it, the `learning_rate` and the model's metrics."""
+        return self.engine.train_step(batch)[0]
+
+    def gradients(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The next training step's `outputs`, `loss` and `gradients/NAME`, without an update."""
+        return self.engine.gradients(batch)
 
     def _callbacks(
         self,
@@ -129,27 +152,29 @@ class Trainer(Engine):
         validated = _validated_epochs(span, validation_freq)
         held_out, argument = None, "validation_data"
         if validation_data is not None:
-            held_out = unpack(validation_data, self, ModeKeys.EVAL)
+            held_out = unpack(validation_data, self.engine, ModeKeys.EVAL)
         elif validation_split:
             (parts, held_out), argument = (
-                split_off(self, parts, validation_split),
+                split_off(self.engine, parts, validation_split),
                 "validation_split",
             )
-        source = open_source(self, ModeKeys.TRAIN, parts, batch_size, "x", class_weight, shuffle)
+        source = open_source(
+            self.engine, ModeKeys.TRAIN, parts, batch_size, "x", class_weight, shuffle
+        )
         source.check_steps("steps_per_epoch", steps_per_epoch, len(span))
         validate = None
         if held_out:
-            validation = open_source(self, ModeKeys.EVAL, held_out, source.rows, argument)
+            validation = open_source(self.engine, ModeKeys.EVAL, held_out, source.rows, argument)
             validation.check_steps("validation_steps", validation_steps, len(validated))
             validate = functools.partial(validation.take, validation_steps)
 
         self.history, steps = History(), steps_per_epoch or source.length
-        called = self._callbacks([*_listed(callbacks), self.history], verbose, steps, span)
+        called = self._callbacks([*listed(callbacks), self.history], verbose, steps, span)
         stretches = (
             loops.Epoch(number, batches, validate if number in validated else None, True)
             for number, batches in zip(span, source.epochs(steps_per_epoch), strict=False)
         )
-        loops.train(self, stretches, called, source.rows)
+        loops.train(self.engine, stretches, called, source.rows)
         return self.history
 
     def evaluate(
@@ -163,11 +188,11 @@ class Trainer(Engine):
         callbacks: Any = None,
     ) -> Logs:
         """The loss and the metrics, in which each example counts once. Takes what `fit` takes."""
-        source = open_source(self, ModeKeys.EVAL, (x, y, sample_weight), batch_size)
+        source = open_source(self.engine, ModeKeys.EVAL, (x, y, sample_weight), batch_size)
         source.check_steps("steps", steps)
-        called = self._callbacks(_listed(callbacks), verbose, steps or source.length)
+        called = self._callbacks(listed(callbacks), verbose, steps or source.length)
         with contextlib.closing(called):
-            return loops.evaluate(self, source.take(steps), called, source.rows)
+            return loops.evaluate(self.engine, source.take(steps), called, source.rows)
 
     def predict(
         self,
@@ -178,11 +203,11 @@ class Trainer(Engine):
         callbacks: Any = None,
     ) -> np.ndarray:
         """The model's output for each row, in order. A transformer's [:, i] score targets[:, i]."""
-        source = open_source(self, ModeKeys.PREDICT, (x, None, None), batch_size)
+        source = open_source(self.engine, ModeKeys.PREDICT, (x, None, None), batch_size)
         source.check_steps("steps", steps)
-        called = self._callbacks(_listed(callbacks), verbose, steps or source.length)
+        called = self._callbacks(listed(callbacks), verbose, steps or source.length)
         with contextlib.closing(called):
-            return loops.predict(self, source.take(steps), called, source.rows)
+            return loops.predict(self.engine, source.take(steps), called, source.rows)
 
     def generate(self, inputs: Any, return_scores: bool = False, **options: Any) -> Any:
         """Decodes each input, or continues each prompt: ids for ids, strings for strings.
@@ -194,19 +219,56 @@ class Trainer(Engine):
         outputs, scores = self.generator.generate(inputs, self.vocabulary, options)
         return (outputs, scores) if return_scores else outputs
 
+    def count_params(self) -> int:
+        return sum(map(math.prod, weight_shapes(self.engine).values()))
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        return {name: self.backend.whole(name) for name in weight_shapes(self.engine)}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Takes all the weights, whole. If any does not fit, none is changed."""
+        arrays = {name: np.asarray(value, np.float32) for name, value in weights.items()}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        check_shapes(shapes, weight_shapes(self.engine), "the given dict")
+        assign(self.engine.variables(Role.WEIGHT), lambda name, region: arrays[name][region])
+
+    def get_slot(self, weight: str, slot: str) -> np.ndarray:
+        """The optimizer's state for a weight: `m` and `v`, or Adafactor's `vr` and `vc`."""
+        if weight not in (weights := weight_shapes(self.engine)):
+            raise MeshformerError(f"unknown weight {weight!r}. {suggestion(weight, weights)}")
+        slots = {
+            name.removeprefix(f"{weight}_slot_"): name
+            for name, variable in self.engine.variables(Role.OPTIMIZER_SLOT).items()
+            if variable.spec.owner == weight
+        }
+        if slot not in slots:
+            raise MeshformerError(
+                f"{self.hparams.optimizer} keeps no {slot!r} for {weight}. "
+                f"It keeps: {', '.join(slots) or 'nothing'}."
+            )
+        return self.backend.whole(slots[slot])
+
+    def reset_states(self) -> None:
+        """Makes a stateful model begin its next batch from zeros."""
+        if self.engine.feeder.is_stateful:
+            for variable in self.engine.variables(Role.RECURRENT_STATE).values():
+                variable.reset()
+
     def summary(self) -> str:
-        """The model, its size, the mesh and what is split."""
-        hparams, mesh, cluster = self.hparams, self.blueprint.mesh, self.runtime.cluster
+        """The model, its size, the back end with its devices, and what is split."""
+        hparams, backend, size = self.hparams, self.backend, self.count_params()
+        mesh, model = self.engine.executor.source.shapes.mesh, self.engine.feeder.model
         axes = " x ".join(f"{axis}:{size}" for axis, size in mesh.axes.items()) or "one device"
-        workers = f" in each of {cluster.size} workers" * (cluster.size > 1)
-        splits = [
-            f"{dim} over {axis}" for dim, axis in mesh.layout.items() if dim in self.dimensions
-        ]
+        count, workers = len(backend.devices), backend.cluster.size
+        devices = f"{count} {backend.device_kind}{'s' * (count > 1)}"
+        devices += f" in each of {workers} workers" * (workers > 1)
+        present = model.dimensions if model else ()
+        splits = [f"{dim} over {axis}" for dim, axis in mesh.layout.items() if dim in present]
         splits += [f"stored {dim} over {axis}" for dim, axis in mesh.storage.items()]
         lines = {
-            "model": f"{self.settings.model}, {self.count_params():,} parameters, "
+            "model": f"{self.settings.model}, {size:,} parameters, "
             f"{hparams.activation_dtype}, {hparams.optimizer}",
-            "mesh": f"{axes} ({hparams.mesh_impl}) on {self.runtime.devices}{workers}",
+            "mesh": f"{axes} ({backend.target.mesh_impl}) on {devices}",
             "split": ", ".join(splits) or "nothing",
         }
         return "\n".join(f"{name:6} {text}" for name, text in lines.items())
@@ -219,14 +281,15 @@ class Trainer(Engine):
                 f"of step {self.step}. Choose another folder."
             )
         self.check_folder(folder)
-        features = {n: (list(x.shape[1:]), x.dtype.name) for n, x in (self.example or {}).items()}
-        if self.runtime.cluster.is_chief:
+        example = self.engine.feeder.example or {}
+        features = {name: (list(x.shape[1:]), x.dtype.name) for name, x in example.items()}
+        if self.backend.cluster.is_chief:
             with folder.writing():
                 folder.checkpoints.clean_up()
                 if self.vocabulary:
                     self.vocabulary.save(folder.path)
             folder.write_settings(dataclasses.replace(self.settings, features=features))
-        self.runtime.cluster.barrier()
+        self.backend.cluster.barrier()
 
     def check_folder(self, folder: RunFolder) -> None:
         """Refuses a folder whose checkpoints these settings would make unreadable."""
@@ -234,13 +297,13 @@ class Trainer(Engine):
             folder.read_settings()
         for step in folder.checkpoints.steps()[-1:]:
             with contextlib.suppress(DamagedCheckpointError):
-                check_fit(self, folder.checkpoints.open(step))
+                check_fit(self.engine, folder.checkpoints.open(step).snapshot())
 
     def save(self, path: str | Path) -> None:
         """Writes a run's folder that `mf.load` and the command line open, on any mesh."""
         folder = RunFolder(path)
-        with folder.locked() if self.runtime.cluster.is_chief else contextlib.nullcontext():
+        with folder.locked() if self.backend.cluster.is_chief else contextlib.nullcontext():
             self.prepare_folder(folder)
-            saver = Saver(self, folder.checkpoints)
+            saver = Saver(self.engine, folder.checkpoints)
             saver.save()
             saver.wait()

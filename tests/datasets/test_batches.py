@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from meshformer.data import DataSpec, TextSplit, TrainBatches, eval_batches, prefetch, prepare
-from meshformer.data.shuffling import shuffled
+from meshformer.data.batching.shuffling import shuffled
 
 
 def counting(length, zero_is_padding=True):

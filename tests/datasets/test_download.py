@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data import DataSpec, Download, download, prepare
+from meshformer.data import DataSpec, Download, prepare
+from meshformer.data.readers import download
 from meshformer.problems.language_models import LanguagemodelTinyShakespeare
 
 TEXT = b"abcdefghij" * 10

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data import lines, read_lines
+from meshformer.data import read_lines
+from meshformer.data.readers import lines
 
 LINES = ["Grüße", "", "日本語 👩‍💻", "last"]
 TEXT = "\n".join(LINES) + "\n"

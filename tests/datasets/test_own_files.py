@@ -5,7 +5,7 @@ import pytest
 
 from meshformer.config.errors import MeshformerError
 from meshformer.data import DatasetSplit, read_lines
-from meshformer.data.own_files import OwnFiles
+from meshformer.data.readers.own_files import OwnFiles
 
 PAIRS = [
     ("A man, smiling.", "Ein Mann; er lächelt."),

@@ -10,7 +10,7 @@ import pytest
 from meshformer.config.errors import MeshformerError
 from meshformer.config.registry import PROBLEMS
 from meshformer.data import DataSpec, Problem, make_vocabulary, preparation, prepare, prepare_eval
-from meshformer.data.source import segments
+from meshformer.data.store.source import segments
 
 BYTES = make_vocabulary("bytes")
 

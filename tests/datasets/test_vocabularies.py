@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from meshformer.config.errors import MeshformerError
 from meshformer.data import TokenizerVocabulary, load_vocabulary, make_vocabulary
-from meshformer.data.vocabulary_kinds import _even_sample
+from meshformer.data.vocabularies.kinds import _even_sample
 
 CORPUS = [["the cat sat on the mat <eos> <pad>\n", "die Katze saß"]] * 20
 BYTES, CHARS, BPE = (make_vocabulary(spec, CORPUS) for spec in ("bytes", "chars", "bpe:270"))

@@ -1,5 +1,6 @@
 """Imports from and exports to Hugging Face, with transformers as the judge."""
 
+import collections
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import safetensors.numpy
 import meshformer as mf
 from meshformer.data import ByteVocabulary, TokenizerVocabulary
 from meshformer.interop.huggingface import files
+from meshformer.interop.loading import open_source
 from tests.helpers import assert_close, assert_identical, metrics, overrides, tiny_trainer
 
 SIZE = 300
@@ -136,6 +138,24 @@ def test_logits_greedy_ids_and_the_way_back(folders, cli, tmp_path, name, mesh):
         f"--export_dir={tmp_path}",
     )
     assert_identical(their_logits(theirs(tmp_path), batch), expected)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_device_reads_only_its_slices(folders, name, monkeypatch):
+    whole = mf.load(folders / name).get_weights()
+    read, sizes = files.Tensors.read, collections.defaultdict(list)
+
+    def recorded(tensors, key, region):
+        sizes[tensors.shapes[key]].append((part := read(tensors, key, region)).size)
+        return part
+
+    source = open_source(folders / name)
+    trainer = source.trainer("mesh_shape=a:2;b:2,layout=heads:a;d_ff:a;vocab:a;d_model:b")
+    monkeypatch.setattr(files.Tensors, "read", recorded)
+    source.restore(trainer)
+    assert_identical(trainer.get_weights(), whole)
+    tables = [shape for shape in sizes if shape[0] == SIZE]
+    assert tables and all(max(sizes[shape]) <= np.prod(shape) / 2 for shape in tables)
 
 
 def test_id_zero_is_a_token_unless_the_segmentation_says_otherwise(folders):

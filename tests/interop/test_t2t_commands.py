@@ -8,8 +8,9 @@ import sys
 import pytest
 
 import meshformer as mf
-from meshformer.data import DatasetSplit, DataSpec, make_vocabulary, prepare, t2t_shim
-from meshformer.data.t2t_records import Records
+from meshformer.data import DatasetSplit, DataSpec, make_vocabulary, prepare
+from meshformer.data.t2t import shim as t2t_shim
+from meshformer.data.t2t.records import Records
 from tests.helpers import ENVIRONMENT, T2T, metrics, overrides
 
 RUN = T2T / "t2t_run"
@@ -102,7 +103,7 @@ def test_training_goes_on_in_the_folder_and_leaves_its_files(run, cli):
     assert contents(run / "data_dir").keys() <= before.keys()
 
     trainer = mf.load("output_dir", "mesh_shape=")
-    assert trainer.step == trainer.state.updates == 653
+    assert trainer.step == trainer.engine.state.updates == 653
     assert trainer.generate("3 4 2 €") == "three hundred forty-two euros"
     assert mf.load("output_dir", step=650).step == 650
 
@@ -196,7 +197,7 @@ def test_a_users_packed_and_preprocessed_problems(cli, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--use_tpu", "TPUs are not supported"),
+        ("--use_tpu", "a run takes the TPUs of the machines"),
         ("--ps_replicas=2", "no parameter servers"),
         ("--eval_use_test_set=True", "development set"),
         ("--model=transformer", "mtf_transformer"),
@@ -210,7 +211,7 @@ def test_what_would_mislead_is_refused(cli, tmp_path, flag, message):
 
 def test_without_the_package_the_error_says_how_to_get_it():
     program = (
-        "import sys; from meshformer.data import t2t_shim; t2t_shim.folder = lambda: None;"
+        "import sys; from meshformer.data.t2t import shim; shim.folder = lambda: None;"
         "from meshformer.cli.main import run; sys.exit(run(sys.argv[1:]))"
     )
     for flags in ([USR_DIR], ["--problem=translate_ende_wmt32k"]):

@@ -13,7 +13,7 @@ from meshformer.config.hparams import HParams
 from meshformer.interop.huggingface.families import FAMILIES
 from meshformer.interop.huggingface.family import Family
 from meshformer.interop.huggingface.files import CONFIG_FILE, write_document, write_tensors
-from meshformer.interop.huggingface.links import by_weight
+from meshformer.interop.huggingface.mappings import by_weight
 from meshformer.interop.huggingface.tokenizer import write_tokenizer
 from meshformer.interop.source import ARCHITECTURE, transformer_of
 from meshformer.models.transformer import MtfTransformer
@@ -69,19 +69,19 @@ def export_huggingface(trainer: Trainer, folder: Path) -> None:
         "dtype": dtype,
         "torch_dtype": dtype,
     }
-    links = by_weight(family.all_links(hparams, size, bool(config["tie_word_embeddings"])))
+    mappings = by_weight(family.all_mappings(hparams, size, bool(config["tie_word_embeddings"])))
     if dtype != "float32":
         log.info(
             f"Rounding the weights to {dtype}. --hparams=master_dtype=float32 keeps them whole."
         )
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name in links:
+        for name in mappings:
             with np.errstate(over="ignore"):
-                weight = trainer.runtime.whole(name).astype(tf.as_dtype(dtype).as_numpy_dtype)
+                weight = trainer.backend.whole(name).astype(tf.as_dtype(dtype).as_numpy_dtype)
             if not np.isfinite(weight).all():
                 raise MeshformerError(f"{name} does not fit {dtype}. Set master_dtype=float32.")
-            yield from ((link.theirs, link.take(weight)) for link in links[name])
+            yield from ((mapping.theirs, mapping.take(weight)) for mapping in mappings[name])
 
     write_tensors(folder, tensors())
     write_document(folder / CONFIG_FILE, config)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from meshformer.config.errors import MeshformerError, either
 from meshformer.config.hparams import MAX_LAYERS, HParams
-from meshformer.interop.huggingface.links import MATRIX, Link
+from meshformer.interop.huggingface.mappings import MATRIX, WeightMapping
 
 Config = dict[str, Any]
 
@@ -46,19 +46,21 @@ class Family:
     def derived_config(self, hparams: HParams) -> Config:
         raise NotImplementedError
 
-    def links(self, hparams: HParams) -> Iterator[Link]:
+    def mappings(self, hparams: HParams) -> Iterator[WeightMapping]:
         """All but those of the vocabulary's tables."""
         raise NotImplementedError
 
-    def all_links(self, hparams: HParams, vocab_size: int, tied: bool) -> Iterator[Link]:
+    def all_mappings(
+        self, hparams: HParams, vocab_size: int, tied: bool
+    ) -> Iterator[WeightMapping]:
         """`tied` says that their files hold no output table."""
-        yield Link(self.embedding, "targets_embedding", MATRIX, rows=vocab_size)
+        yield WeightMapping(self.embedding, "targets_embedding", MATRIX, rows=vocab_size)
         if not tied:
             table = (
                 "targets_embedding" if hparams.shared_embedding_and_softmax_weights else "softmax"
             )
-            yield Link(OUTPUT_TABLE, table, MATRIX, rows=vocab_size)
-        yield from self.links(hparams)
+            yield WeightMapping(OUTPUT_TABLE, table, MATRIX, rows=vocab_size)
+        yield from self.mappings(hparams)
 
     def read(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The hparams that a config.json settles."""

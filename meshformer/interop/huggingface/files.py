@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  NumPy learns of bfloat16 from it.
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
+from meshformer.config.mesh import Region
 from meshformer.interop.huggingface.families import family_named
 
 CONFIG_FILE = "config.json"
@@ -73,7 +75,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 class Tensors:
-    """A folder's tensors, each read when it is asked for."""
+    """A folder's tensors, of which any region is read when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -85,12 +87,12 @@ class Tensors:
                     self.shapes[name] = tuple(header.get_shape())
                     self._places[name] = path, header.get_dtype()
 
-    def read(self, name: str) -> np.ndarray:
+    def read(self, name: str, region: Region) -> np.ndarray:
         path, dtype = self._places[name]
         if dtype not in _FLOATS:
             raise MeshformerError(f"{name} is stored as {dtype}: quantised models are not read.")
         with _opened(path) as file:
-            return file.get_tensor(name)
+            return file.get_slice(name)[region]
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from meshformer.config.hparams import HParams
 from meshformer.interop.huggingface.family import Config, Family
-from meshformer.interop.huggingface.links import HEADS_BY_MODEL, MATRIX, VECTOR, Link
+from meshformer.interop.huggingface.mappings import HEADS_BY_MODEL, MATRIX, VECTOR, WeightMapping
 
 
 class Gpt2(Family):
@@ -72,22 +72,24 @@ class Gpt2(Family):
             "embd_pdrop": hparams.layer_prepostprocess_dropout,
         }
 
-    def links(self, hparams: HParams) -> Iterator[Link]:
-        yield Link(
+    def mappings(self, hparams: HParams) -> Iterator[WeightMapping]:
+        yield WeightMapping(
             "transformer.wpe.weight", "positional_embedding", MATRIX, rows=hparams.max_length
         )
         norms = []
         for n in range(len(hparams.stack_layers("decoder")) // 2):
             block, att = f"transformer.h.{n}", f"decoder/att_{2 * n}/att"
             norms += [f"{block}.ln_1", f"{block}.ln_2"]
-            yield Link(f"{block}.attn.c_attn.weight", f"{att}/qkvo", ((2,), (0, 1, 3)), slice(3))
-            yield Link(f"{block}.attn.c_attn.bias", f"{att}/qkv_bias", ((0, 1, 2),))
-            yield Link(f"{block}.attn.c_proj.weight", f"{att}/qkvo", HEADS_BY_MODEL, 3)
-            yield Link(f"{block}.attn.c_proj.bias", f"{att}/o_bias", VECTOR)
+            yield WeightMapping(
+                f"{block}.attn.c_attn.weight", f"{att}/qkvo", ((2,), (0, 1, 3)), slice(3)
+            )
+            yield WeightMapping(f"{block}.attn.c_attn.bias", f"{att}/qkv_bias", ((0, 1, 2),))
+            yield WeightMapping(f"{block}.attn.c_proj.weight", f"{att}/qkvo", HEADS_BY_MODEL, 3)
+            yield WeightMapping(f"{block}.attn.c_proj.bias", f"{att}/o_bias", VECTOR)
             for theirs, name in [("c_fc", "wi"), ("c_proj", "wo")]:
                 ours = f"decoder/drd_{2 * n + 1}/dense_relu_dense/{name}"
-                yield Link(f"{block}.mlp.{theirs}.weight", f"{ours}/kernel", MATRIX)
-                yield Link(f"{block}.mlp.{theirs}.bias", f"{ours}/bias", VECTOR)
+                yield WeightMapping(f"{block}.mlp.{theirs}.weight", f"{ours}/kernel", MATRIX)
+                yield WeightMapping(f"{block}.mlp.{theirs}.bias", f"{ours}/bias", VECTOR)
         for row, norm in enumerate([*norms, "transformer.ln_f"]):
-            yield Link(f"{norm}.weight", "decoder/layer_norm_scale", VECTOR, row)
-            yield Link(f"{norm}.bias", "decoder/layer_norm_bias", VECTOR, row)
+            yield WeightMapping(f"{norm}.weight", "decoder/layer_norm_scale", VECTOR, row)
+            yield WeightMapping(f"{norm}.bias", "decoder/layer_norm_bias", VECTOR, row)

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from meshformer.config.hparams import HParams
 from meshformer.interop.huggingface.family import Config, Family
-from meshformer.interop.huggingface.links import (
+from meshformer.interop.huggingface.mappings import (
     HEADS_BY_MODEL,
     MODEL_BY_HEADS,
     TRANSPOSED,
     VECTOR,
-    Link,
+    WeightMapping,
 )
 
 # Rotary positions have no table, so a user can raise max_length to the model's whole context.
@@ -97,7 +97,7 @@ class Llama(Family):
             "max_position_embeddings": hparams.max_length,
         }
 
-    def links(self, hparams: HParams) -> Iterator[Link]:
+    def mappings(self, hparams: HParams) -> Iterator[WeightMapping]:
         is_grouped = hparams.num_memory_heads not in (0, hparams.num_heads)
         norms = []
         for n in range(len(hparams.stack_layers("decoder")) // 2):
@@ -107,9 +107,9 @@ class Llama(Family):
                 ours = f"decoder/att_{2 * n}/att/{stacked}"
                 for index, part in enumerate(stacked):
                     axes = MODEL_BY_HEADS if part == "o" else HEADS_BY_MODEL
-                    yield Link(f"{block}.self_attn.{part}_proj.weight", ours, axes, index)
+                    yield WeightMapping(f"{block}.self_attn.{part}_proj.weight", ours, axes, index)
             for theirs, name in [("gate", "wi"), ("up", "wi_linear"), ("down", "wo")]:
                 ours = f"decoder/drd_{2 * n + 1}/dense_relu_dense/{name}/kernel"
-                yield Link(f"{block}.mlp.{theirs}_proj.weight", ours, TRANSPOSED)
+                yield WeightMapping(f"{block}.mlp.{theirs}_proj.weight", ours, TRANSPOSED)
         for row, norm in enumerate([*norms, "model.norm"]):
-            yield Link(f"{norm}.weight", "decoder/layer_norm_scale", VECTOR, row)
+            yield WeightMapping(f"{norm}.weight", "decoder/layer_norm_scale", VECTOR, row)

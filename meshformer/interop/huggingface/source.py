@@ -1,5 +1,6 @@
 """A Hugging Face folder as a source of hparams, a vocabulary and weights."""
 
+import functools
 import logging
 import re
 from pathlib import Path
@@ -7,24 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from meshformer.checkpoint.run_folder import RunSettings
+from meshformer.checkpoint.snapshot import Snapshot, check_shapes
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
 from meshformer.config.hparams import HParams
+from meshformer.config.mesh import Region
 from meshformer.config.problem_hparams import ProblemHParams
+from meshformer.config.roles import Role
 from meshformer.data import TokenizerVocabulary
-from meshformer.data.tokenizer import TOKENIZER_FILE
+from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE
 from meshformer.interop.huggingface.families import family_named
 from meshformer.interop.huggingface.family import OUTPUT_TABLE, Config
 from meshformer.interop.huggingface.files import CONFIG_FILE, Tensors
-from meshformer.interop.huggingface.links import by_weight
+from meshformer.interop.huggingface.mappings import by_weight
 from meshformer.interop.source import ForeignSource
-from meshformer.training.engine import check_shapes
-from meshformer.training.run_folder import RunSettings
-from meshformer.training.state import TrainingState
+from meshformer.training.restoring import weight_shapes
 from meshformer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+# Tables are compared this many rows at a time.
+_ROWS = 4096
 # What a config.json does not say: one device, full precision, and a cautious way to fine-tune.
 FINE_TUNING = {
     "mesh_shape": "",
@@ -89,8 +94,15 @@ class HuggingFaceSource(ForeignSource):
         }
         self._settle_tables(hparams)
 
-    def _read(self, name: str) -> np.ndarray:
-        return self._tensors.read(self._keys[name])
+    def _read(self, name: str, region: Region) -> np.ndarray:
+        return self._tensors.read(self._keys[name], region)
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        shape, *others = {self._tensors.shapes[self._keys[name]] for name in (first, second)}
+        parts = [(slice(i, min(i + _ROWS, shape[0])),) for i in range(0, shape[0], _ROWS)]
+        return not others and all(
+            np.array_equal(self._read(first, part), self._read(second, part)) for part in parts
+        )
 
     def _settle_tables(self, hparams: HParams) -> None:
         """Files differ in the names under which they store a shared table, and how often."""
@@ -98,7 +110,7 @@ class HuggingFaceSource(ForeignSource):
         is_tied = hparams.shared_embedding_and_softmax_weights
         for name in filter(keys.__contains__, [*family.copies, *[OUTPUT_TABLE] * is_tied]):
             keys.setdefault(family.embedding, keys[name])
-            if np.array_equal(self._read(name), self._read(family.embedding)):
+            if self._are_equal(name, family.embedding):
                 del keys[name]
         if OUTPUT_TABLE in keys:
             hparams.shared_embedding_and_softmax_weights = False
@@ -106,7 +118,7 @@ class HuggingFaceSource(ForeignSource):
                 reason = f"it scales the logits, and has an {OUTPUT_TABLE} of its own"
                 raise family.refusal("tie_word_embeddings", is_tied, reason)
 
-    def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
+    def snapshot(self, trainer: Trainer) -> Snapshot:
         own, wanted = self.settings.hparams, trainer.hparams
         if own.position_encoding == "learned" and wanted.max_length > own.max_length:
             raise MeshformerError(
@@ -114,23 +126,27 @@ class HuggingFaceSource(ForeignSource):
                 f"{own.max_length} positions. Lower max_length."
             )
         tied = own.shared_embedding_and_softmax_weights
-        links = by_weight(self._family.all_links(own, self._size, tied))
-        shapes = trainer.weight_shapes
-        check_shapes({name: shapes.get(name, ()) for name in links}, shapes, self.name)
+        mappings = by_weight(self._family.all_mappings(own, self._size, tied))
+        shapes = weight_shapes(trainer.engine)
+        check_shapes({name: shapes.get(name, ()) for name in mappings}, shapes, self.name)
         check_shapes(
             {name: self._tensors.shapes[key] for name, key in self._keys.items()},
-            {link.theirs: link.their_shape(shapes[name]) for name in links for link in links[name]},
+            {
+                mapping.theirs: mapping.their_shape(shapes[name])
+                for name in mappings
+                for mapping in mappings[name]
+            },
             self.name,
         )
-        for name, variable in trainer.variables.items():
-            if name in links:
-                weight = np.zeros(shapes[name], np.float32)
-                for link in links[name]:
-                    link.put(weight, self._read(link.theirs))
-                variable.assign(weight.__getitem__)
-            elif variable.exists:
-                variable.reset()
-        trainer.state = TrainingState(loss_scale=trainer.state.loss_scale)
+
+        def read(name: str, region: Region) -> np.ndarray:
+            values = np.zeros([part.stop - part.start for part in region], np.float32)
+            for mapping in mappings[name]:
+                theirs = functools.partial(self._read, mapping.theirs)
+                mapping.put(values, region, shapes[name], theirs)
+            return values
+
+        return Snapshot(self.name, shapes, dict.fromkeys(shapes, Role.WEIGHT), read)
 
 
 def _tokenizer(path: Path, ids: dict[str, Any], size: int) -> TokenizerVocabulary | None:

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 from meshformer.config.hparams import HParams
 from meshformer.interop.huggingface.family import Config, Family
-from meshformer.interop.huggingface.links import (
+from meshformer.interop.huggingface.mappings import (
     HEADS_BY_MODEL,
     MATRIX,
     MODEL_BY_HEADS,
     TRANSPOSED,
     VECTOR,
-    Link,
+    WeightMapping,
 )
 
 _BLOCKS = {"encoder": ["att", "drd"], "decoder": ["att", "enc_att", "drd"]}
@@ -98,25 +98,27 @@ class T5(Family):
             "is_encoder_decoder": True,
         }
 
-    def links(self, hparams: HParams) -> Iterator[Link]:
+    def mappings(self, hparams: HParams) -> Iterator[WeightMapping]:
         kernels = (
             {"wi_0": "wi", "wi_1": "wi_linear"} if "glu" in hparams.activation else {"wi": "wi"}
         )
         for stack, block in _BLOCKS.items():
             layers, scales = hparams.stack_layers(stack), f"{stack}/layer_norm_scale"
             bias = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-            yield Link(bias, f"{stack}/relative_attention_bias", MATRIX)
-            yield Link(f"{stack}.final_layer_norm.weight", scales, VECTOR, len(layers))
+            yield WeightMapping(bias, f"{stack}/relative_attention_bias", MATRIX)
+            yield WeightMapping(f"{stack}.final_layer_norm.weight", scales, VECTOR, len(layers))
             for row, kind in enumerate(layers):
                 theirs = f"{stack}.block.{row // len(block)}.layer.{row % len(block)}"
                 ours = f"{stack}/{kind}_{row}"
-                yield Link(f"{theirs}.layer_norm.weight", scales, VECTOR, row)
+                yield WeightMapping(f"{theirs}.layer_norm.weight", scales, VECTOR, row)
                 if kind == "drd":
                     for name, own in (kernels | {"wo": "wo"}).items():
                         kernel = f"{ours}/dense_relu_dense/{own}/kernel"
-                        yield Link(f"{theirs}.DenseReluDense.{name}.weight", kernel, TRANSPOSED)
+                        yield WeightMapping(
+                            f"{theirs}.DenseReluDense.{name}.weight", kernel, TRANSPOSED
+                        )
                     continue
                 for index, part in enumerate("qkvo"):
                     axes = MODEL_BY_HEADS if part == "o" else HEADS_BY_MODEL
                     name = f"{theirs}.{_ATTENTIONS[kind]}.{part}.weight"
-                    yield Link(name, f"{ours}/{kind}/qkvo", axes, index)
+                    yield WeightMapping(name, f"{ours}/{kind}/qkvo", axes, index)

@@ -5,7 +5,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, processors
 
 from meshformer.data import ByteVocabulary, CharVocabulary, TokenizerVocabulary, Vocabulary
-from meshformer.data.tokenizer import TOKENIZER_FILE
+from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE
 from meshformer.interop.huggingface.files import write_document
 
 _SPECIAL = ["<pad>", "<eos>"]

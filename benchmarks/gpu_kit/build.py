@@ -1,0 +1,125 @@
+"""Writes the kit: python -m benchmarks.gpu_kit.build FOLDER [--platform=cpu] [--only=NAME]"""
+
+import argparse
+import contextlib
+import io
+import json
+import math
+import os
+import random
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import meshformer as mf
+from benchmarks.gpu_kit import check
+from meshformer.cli.main import run
+from meshformer.config.mesh import parse_mesh_shape
+from meshformer.runs.flags import as_text
+
+SMALL = {
+    "d_model": 64,
+    "d_ff": 128,
+    "d_kv": 16,
+    "num_heads": 4,
+    "batch_size": 8,
+    "max_length": 64,
+    "train_steps": 100,
+    "learning_rate_schedule": "constant",
+    "learning_rate_constant": 1e-3,
+}
+TEXT = "meshformer_lm_tiny", "data/text.txt"
+PAIRS = "mtf_transformer_single", "data/pairs.tsv"
+EXPERTS = "meshformer_moe_tiny", "data/text.txt"
+TWO_AND_TWO = {
+    "encoder_layers": ["att", "drd"] * 2,
+    "decoder_layers": ["att", "enc_att", "drd"] * 2,
+}
+# Each run's set, data and hparams, and its workers.
+CASES: dict[str, tuple[tuple[str, str], dict[str, Any], int]] = {
+    "language_model": (TEXT, {"relu_dropout": 0.1, "num_memory_heads": 2}, 1),
+    "translation": (PAIRS, TWO_AND_TWO, 1),
+    "experts": (EXPERTS, {"moe_hidden_size": 64}, 1),
+    "microbatches": (TEXT, {"num_microbatches": 2, "recompute_grads": True}, 1),
+    "bfloat16": (TEXT, {"activation_dtype": "bfloat16"}, 1),
+    "float16": (TEXT, {"activation_dtype": "float16"}, 1),
+    "stored_split": (TEXT, {"mesh_shape": "batch:2", "storage_layout": "d_model:batch"}, 1),
+    "two_workers": (TEXT, {"mesh_shape": "model:2"}, 2),
+}
+TOLERANCES = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 2e-2}
+WORDS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
+
+
+def write_data(folder: Path) -> None:
+    choose = random.Random(0)
+    rows = [choose.choices(list(WORDS), k=choose.randint(1, 6)) for _ in range(1000)]
+    pairs = [f"{' '.join(row)}\t{' '.join(map(WORDS.__getitem__, row))}" for row in rows]
+    sentences = [" ".join(row) + "." for row in rows]
+    folder.mkdir()
+    for name, lines in {
+        "text.txt": sentences,
+        "pairs.tsv": pairs,
+        "prompts.txt": sentences[:4],
+    }.items():
+        (folder / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def command(*arguments: str) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if status := run(arguments):
+            sys.exit(status)
+    return output.getvalue()
+
+
+def make_case(name: str, platform: str) -> dict[str, Any]:
+    """Compiles a run, and has TensorFlow do it unsplit."""
+    (hparams_set, data), own, workers = CASES[name]
+    flags = [f"--hparams_set={hparams_set}", f"--train_data={data}", "--vocab=chars"]
+    flags += ["--log_step_count_steps=1", "--schedule=train"]
+    unsplit = {"mesh_impl": "simd", "mesh_shape": "", "storage_layout": ""}
+    with tempfile.TemporaryDirectory() as folder:
+        reference = [*flags, f"--hparams={as_text(SMALL | own | unsplit)}"]
+        expected = check.exercise(reference, Path(folder), command)
+    flags.append(f"--hparams={as_text(SMALL | own)}")
+    command("compile", *flags, f"--output_dir=runs/{name}", f"--platform={platform}")
+    hparams = mf.get_hparams(hparams_set, as_text(own))
+    return {
+        "flags": flags,
+        "launch": [f"--workers={workers}"],
+        "devices": math.prod(parse_mesh_shape(hparams.mesh_shape).values()),
+        "tolerance": TOLERANCES[hparams.activation_dtype],
+        "decodes_exactly": hparams.activation_dtype == "float32",
+        "expected": expected,
+    }
+
+
+def build(kit: Path, platform: str, names: Sequence[str]) -> None:
+    if kit.exists() and not (kit / "check.py").exists():
+        sys.exit(f"error: {kit} exists, and is not a kit. Name another folder.")
+    shutil.rmtree(kit, ignore_errors=True)
+    kit.mkdir(parents=True)
+    shutil.copy(check.__file__, kit)
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(mf.__file__).parent, kit / "meshformer", ignore=ignored)
+    write_data(kit / "data")
+    before = Path.cwd()
+    os.chdir(kit)
+    try:
+        cases = {name: make_case(name, platform) for name in names}
+        Path("kit.json").write_text(json.dumps({"platform": platform, "cases": cases}, indent=1))
+    finally:
+        os.chdir(before)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--platform", choices=["gpu", "cpu"], default="gpu")
+    parser.add_argument("--only", choices=list(CASES), action="append", help="Default: all runs.")
+    given = parser.parse_args()
+    build(given.folder, given.platform, given.only or list(CASES))
+    size = sum(path.stat().st_size for path in given.folder.rglob("*")) / 1e6
+    print(f"Wrote {given.folder} ({size:.1f} MB). On the other machine, run its check.py.")

@@ -1,0 +1,50 @@
+"""Devices, variables and the cluster, behind `program.Backend`. Each runtime loads when chosen."""
+
+from meshformer.backends.accelerators import claim_gpus, warn_of_unused_gpus, xla_platform
+from meshformer.backends.cluster_spec import cluster_spec
+from meshformer.config.errors import MeshformerError
+from meshformer.config.mesh import parse_mesh_shape
+from meshformer.program import Backend, Cluster
+
+__all__ = ["cluster_spec", "leave_cluster", "open_backend", "resolve_mesh_impl"]
+
+# The cluster that this process has joined, by the runtime that it did so with.
+_joined: dict[str, Cluster] = {}
+
+
+def resolve_mesh_impl(mesh_impl: str) -> str:
+    if mesh_impl != "auto":
+        return mesh_impl
+    return "xla" if xla_platform() else "simd"
+
+
+def open_backend(mesh_shape: str, mesh_impl: str, seed: int = 0) -> Backend:
+    """Each worker takes an equal share of the mesh's devices. Returns once all have started."""
+    axes, spec = parse_mesh_shape(mesh_shape), cluster_spec()
+    mesh_impl = resolve_mesh_impl(mesh_impl)
+    runtime = "xla" if mesh_impl == "xla" else "tensorflow"
+    if spec.size > 1 and _joined.keys() - {runtime}:
+        raise MeshformerError(
+            "this process has joined its cluster with another mesh_impl. Give all its trainers "
+            "xla, or all simd."
+        )
+    if not _joined:
+        claim_gpus(spec.devices_each(axes), spec)
+    backend: Backend
+    if mesh_impl == "xla":
+        from meshformer.backends.xla.backend import XlaBackend
+
+        backend = XlaBackend(axes, seed)
+    else:
+        from meshformer.backends.tensorflow.backend import TensorFlowBackend
+
+        backend = TensorFlowBackend(axes, mesh_impl, seed)
+    _joined[runtime] = backend.cluster
+    warn_of_unused_gpus(backend.target)
+    return backend
+
+
+def leave_cluster() -> None:
+    """Waits for all workers, after which any may exit without alarming the rest."""
+    for cluster in _joined.values():
+        cluster.leave()

@@ -1,0 +1,194 @@
+"""Which worker of how many this process is, from whatever started it."""
+
+import functools
+import itertools
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from meshformer import process
+from meshformer.backends.accelerators import has_tpu, xla_platform
+from meshformer.config.errors import MeshformerError
+
+LOOPBACK = "127.0.0.1"
+_TF_CONFIG_EXAMPLE = (
+    'TF_CONFIG looks like {"cluster": {"worker": ["a:2222", "b:2222"]}, '
+    '"task": {"type": "worker", "index": 0}}.'
+)
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    """Worker 0 is the chief. `local_index` and `local_size` count the workers on this machine."""
+
+    origin: str = ""
+    index: int = 0
+    size: int = 1
+    local_index: int = 0
+    local_size: int = 1
+    # Each worker's `host:port`. Some launchers tell only the chief's, or none.
+    addresses: tuple[str, ...] = ()
+    # Whether the first worker is TF_CONFIG's job `chief`.
+    has_chief_job: bool = False
+    # Whether it is known that the launcher has not given each worker GPUs of its own.
+    sees_shared_gpus: bool = False
+
+    @property
+    def shares_machine(self) -> bool:
+        return self.local_size == self.size
+
+    @property
+    def is_on_loopback(self) -> bool:
+        return bool(self.addresses) and {*map(_host, self.addresses)} == {LOOPBACK}
+
+    def describe(self, worker: int) -> str:
+        address = f" ({self.addresses[worker]})" if worker < len(self.addresses) else ""
+        return f"worker {worker}{address}"
+
+    def devices_each(self, axes: Mapping[str, int]) -> int:
+        if (total := math.prod(axes.values())) % self.size:
+            raise MeshformerError(
+                f"the mesh has {total} devices, which {self.size} workers cannot share equally. "
+                f"Choose a mesh_shape of a multiple of {self.size}, such as all:{self.size}."
+            )
+        return total // self.size
+
+
+def _host(address: str) -> str:
+    host = address.rpartition(":")[0]
+    return LOOPBACK if host == "localhost" or host.startswith("127.") else host
+
+
+def _port() -> int:
+    return int(os.environ.get("MESHFORMER_PORT_BASE", 8888))
+
+
+def _of_addresses(origin: str, addresses: Sequence[str], index: int, **more: bool) -> ClusterSpec:
+    if not 0 <= index < len(addresses):
+        raise ValueError(f"this process, number {index}, is not among {len(addresses)} workers")
+    here = [i for i, address in enumerate(addresses) if _host(address) == _host(addresses[index])]
+    return ClusterSpec(
+        origin, index, len(addresses), here.index(index), len(here), tuple(addresses), **more
+    )
+
+
+def _tf_config() -> ClusterSpec | None:
+    if not (text := os.environ.get("TF_CONFIG")):
+        return None
+    config = json.loads(text)
+    jobs, task = config.get("cluster", {}), config.get("task", {})
+    tasks = {(job, i): address for job in sorted(jobs) for i, address in enumerate(jobs[job])}
+    if len(tasks) <= 1:
+        return ClusterSpec()
+    if others := jobs.keys() - {"chief", "worker"}:
+        raise ValueError(f"only chief and worker jobs take part, not {', '.join(others)}")
+    if len(jobs.get("chief", ())) > 1:
+        raise ValueError("there can be only one chief")
+    if (own := (task.get("type"), int(task.get("index", -1)))) not in tasks:
+        raise ValueError(f"this process, {task.get('type')} {task.get('index')}, is not in it")
+    return _of_addresses(
+        "TF_CONFIG",
+        list(tasks.values()),
+        list(tasks).index(own),
+        has_chief_job=bool(jobs.get("chief")),
+        sees_shared_gpus=process.is_launched(),
+    )
+
+
+def slurm_hosts(hostlist: str) -> list[str]:
+    """'a[8-10],r[1-2]n[01,03]' as its names, in Slurm's order."""
+
+    def numbers(ranges: str) -> list[str]:
+        bounds = (re.fullmatch(r"(\d+)(?:-(\d+))?", part) for part in ranges.split(","))
+        return [
+            str(number).zfill(len(pair[1]))
+            for pair in bounds
+            if pair
+            for number in range(int(pair[1]), int(pair[2] or pair[1]) + 1)
+        ]
+
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
+        parts = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [numbers(part) if i % 2 else [part] for i, part in enumerate(parts)]
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def _slurm() -> ClusterSpec | None:
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return None
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    hosts = slurm_hosts(os.environ["SLURM_STEP_NODELIST"])
+    nodes = zip(hosts if len(hosts) > 1 else [LOOPBACK], counts, strict=True)
+    addresses = [f"{host}:{_port() + i}" for host, count in nodes for i in range(count)]
+    # Workers are numbered node by node, however Slurm has distributed its ranks.
+    index = int(os.environ["SLURM_PROCID"])
+    if {"SLURM_NODEID", "SLURM_LOCALID"} <= os.environ.keys():
+        index = sum(counts[: int(os.environ["SLURM_NODEID"])]) + int(os.environ["SLURM_LOCALID"])
+    return _of_addresses("Slurm", addresses, index)
+
+
+def _of_ranks(origin: str, prefix: str, names: Sequence[str], chief: str | None) -> ClusterSpec:
+    index, size, local_index, local_size = (int(os.environ[prefix + name]) for name in names)
+    alone = f"{LOOPBACK}:{_port()}" if local_size == size else None
+    address = os.environ.get("JAX_COORDINATOR_ADDRESS") or alone or chief
+    return ClusterSpec(origin, index, size, local_index, local_size, (address,) if address else ())
+
+
+def _open_mpi() -> ClusterSpec | None:
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        return None
+    names = "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"
+    return _of_ranks("Open MPI", "OMPI_COMM_WORLD_", names, None)
+
+
+def _torchrun() -> ClusterSpec | None:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    return _of_ranks("torchrun", "", names, f"{os.environ['MASTER_ADDR']}:{_port()}")
+
+
+def _tpu_pod() -> ClusterSpec | None:
+    hosts = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
+    if len(hosts) > 1 and "MEGASCALE_NUM_SLICES" not in os.environ:
+        addresses = [f"{host}:{_port()}" for host in hosts]
+        return _of_addresses("a TPU pod", addresses, int(os.environ["TPU_WORKER_ID"]))
+    if not has_tpu() or xla_platform() != "tpu":
+        return None
+    from meshformer.backends.xla.internals import detect_cluster
+
+    chief, size, index = detect_cluster()
+    return ClusterSpec("a TPU pod", index, size, addresses=(chief,)) if chief else None
+
+
+# mpirun and torchrun may run inside a step of Slurm's, and then start the workers themselves.
+_READERS: dict[str, Callable[[], ClusterSpec | None]] = {
+    "TF_CONFIG": _tf_config,
+    "Open MPI": _open_mpi,
+    "torchrun": _torchrun,
+    "Slurm": _slurm,
+    "the TPU pod": _tpu_pod,
+}
+
+
+def read_cluster_spec() -> ClusterSpec:
+    for origin, read in _READERS.items():
+        try:
+            if spec := read():
+                return spec
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            reason = f"{error} is not set" if isinstance(error, KeyError) else error
+            example = f"\n{_TF_CONFIG_EXAMPLE}" * (origin == "TF_CONFIG")
+            raise MeshformerError(
+                f"cannot read the cluster from {origin}: {reason}.{example}"
+            ) from error
+    return ClusterSpec()
+
+
+cluster_spec = functools.cache(read_cluster_spec)

@@ -1,0 +1,1 @@
+"""Runs programs as StableHLO, on JAX's runtime."""

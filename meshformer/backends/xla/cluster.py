@@ -1,0 +1,171 @@
+"""Several processes as one mesh, through `jax.distributed`.
+
+Between steps, workers talk through the chief's key-value store, which never waits for a device.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import itertools
+import json
+import math
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from meshformer import process
+from meshformer.backends.accelerators import visible_gpus
+from meshformer.backends.cluster_spec import LOOPBACK, ClusterSpec, cluster_spec
+from meshformer.backends.watchdog import Answer, Watchdog, exit_at_once, late_start
+from meshformer.backends.xla import internals
+from meshformer.backends.xla.runtime import jax
+from meshformer.config.errors import MeshformerError, RunError
+from meshformer.program import Cluster
+
+# A worker may wait for a person or a checkpoint. The watchdog ends a wait for a lost worker.
+_MONTH_MILLISECONDS = 30 * 24 * 3600 * 1000
+
+
+def _is_refused(address: str, seconds: float) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
+    except OSError as error:
+        return not isinstance(error, TimeoutError)
+    return False
+
+
+def _initialize(spec: ClusterSpec) -> None:
+    if internals.has_started():
+        raise MeshformerError(
+            "JAX has already made its devices, so this process cannot join its cluster. "
+            "Make the Trainer first."
+        )
+    chief, bind = spec.addresses[0] if spec.addresses else None, None
+    if spec.is_on_loopback:
+        bind = chief
+        internals.bind_cpu_collectives(LOOPBACK)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # It would take SIGTERM, on which we save.
+    jax.config.update("jax_enable_preemption_service", False)
+
+    def give_up() -> None:
+        lacks_chief = spec.index and chief and _is_refused(chief, 1)
+        missing = 0 if lacks_chief else 1 - spec.index if spec.size == 2 else None
+        exit_at_once(late_start("a worker" if missing is None else spec.describe(missing)))
+
+    # JAX's own time limits abort the process, and so lie beyond ours.
+    timer = threading.Timer(process.start_timeout(), give_up)
+    timer.start()
+    try:
+        jax.distributed.initialize(
+            chief,
+            spec.size,
+            spec.index,
+            # Each worker sees only its own GPUs already. JAX would pick one of those.
+            local_device_ids=range(len(visible_gpus())),
+            coordinator_bind_address=bind,
+            initialization_timeout=math.ceil(2 * process.start_timeout()),
+            heartbeat_timeout_seconds=math.ceil(3 * process.worker_timeout()),
+        )
+    except ValueError as error:
+        raise MeshformerError(
+            f"{spec.origin} does not say where worker 0 is. Give every worker "
+            "JAX_COORDINATOR_ADDRESS=HOST:PORT, with worker 0's host and any free port."
+        ) from error
+    finally:
+        timer.cancel()
+
+
+def _delay_abort() -> None:
+    """When the chief dies, JAX aborts the process at once, and does not say who was lost.
+
+    With `sleep` as the handler, the aborting thread sleeps for as many seconds as the signal's
+    number, six, in which the watchdog names the chief and exits. No Python could run there.
+    """
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGABRT, libc.sleep)
+
+
+class XlaCluster(Cluster):
+    def __init__(self, spec: ClusterSpec) -> None:
+        self.index, self.size = spec.index, spec.size
+        if not jax.distributed.is_initialized():
+            _initialize(spec)
+        state = internals.distributed_state()
+        self._store, self._chief = state.client, state.coordinator_address
+        self._rounds = itertools.count()
+        self._watchdog = Watchdog(spec, self._ask)
+        self._heard = dict.fromkeys(self._watchdog.peers, time.monotonic())
+        self._left = threading.Event()
+        _delay_abort()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart.start()
+        self._watchdog.start()
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        """After an uncaught exception the others are in a step, and would never come to leave."""
+        if hasattr(sys, "last_value"):
+            exit_at_once(f"worker {self.index} has failed, so the others will end too.")
+        self.leave()
+
+    def _beat(self) -> None:
+        """Each worker counts up in the store. That it can do so shows that the chief is there."""
+        seen: dict[str, str] = {}
+        for beat in itertools.count():
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                if self.is_chief:
+                    before, seen = seen, dict(self._store.key_value_dir_get("beats/"))
+                    alive = [int(key.split("/")[1]) for key, _ in seen.items() - before.items()]
+                else:
+                    self._store.key_value_set(f"beats/{self.index}", str(beat), True)
+                    alive = [0]
+                self._heard |= dict.fromkeys(alive, time.monotonic())
+            if self._left.wait(self._watchdog.interval):
+                return
+
+    def _ask(self, peer: int) -> Answer:
+        interval = self._watchdog.interval
+        if time.monotonic() - self._heard[peer] < 1.5 * interval:
+            return Answer.THERE
+        return Answer.REFUSED if peer == 0 and _is_refused(self._chief, interval) else Answer.SILENT
+
+    @contextlib.contextmanager
+    def naming_lost_workers(self) -> Iterator[None]:
+        """A collective notices a dead worker before the watchdog does, but cannot name it."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            self._watchdog.await_verdict(of_silence=True)
+            raise RunError(f"a step failed on worker {self.index}: {error}") from error
+
+    def exchange(self, document: Any) -> list[Any]:
+        # A worker is never more than one round ahead of another, so two folders serve for ever.
+        folder = f"exchange/{next(self._rounds) % 2}/"
+        with self.naming_lost_workers():
+            self._store.key_value_set(f"{folder}{self.index}", json.dumps(document), True)
+            self._store.wait_at_barrier(folder, _MONTH_MILLISECONDS)
+            documents = dict(self._store.key_value_dir_get(folder))
+        return [json.loads(documents[f"{folder}{worker}"]) for worker in range(self.size)]
+
+    def leave(self) -> None:
+        if not self._left.is_set():
+            self.barrier()
+            self._watchdog.stop()
+            self._left.set()
+            self._heart.join()
+            # No worker may outlive the chief's store.
+            jax.distributed.shutdown()
+
+
+@functools.cache
+def join() -> XlaCluster | None:
+    """None for a process alone."""
+    return XlaCluster(cluster_spec()) if cluster_spec().size > 1 else None

@@ -1,0 +1,24 @@
+"""The only importer of JAX, and what is set before it starts. The user's own settings stay."""
+
+import os
+
+from meshformer.backends.accelerators import has_tpu
+from meshformer.config.errors import MeshformerError
+
+if not has_tpu():
+    # libtpu would otherwise look for a cloud's metadata server as it loads.
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+try:
+    import jax
+    from jax.extend.core import Primitive
+    from jax.extend.mlir import ir
+    from jax.interpreters import mlir
+except ImportError as error:
+    raise MeshformerError(
+        "mesh_impl=xla needs JAX. In meshformer's folder, run `pip install '.[gpu]'` for a GPU, "
+        "`'.[tpu]'` for a TPU or `'.[xla]'` for a CPU."
+    ) from error
+
+__all__ = ["Primitive", "ir", "jax", "mlir"]

@@ -1,0 +1,95 @@
+"""Variables as JAX arrays. The blocks of a loop share one array, with a first axis for them."""
+
+from typing import Any
+
+import numpy as np
+
+from meshformer.backends.xla import internals
+from meshformer.backends.xla.runtime import jax
+from meshformer.program import Variable, VariableSpec
+
+
+def abstract_array(spec: VariableSpec, mesh: Any, leading: tuple[int, ...]) -> Any:
+    axes = jax.sharding.PartitionSpec(*[None] * len(leading), *spec.partition.axes)
+    sharding = jax.sharding.NamedSharding(mesh, axes)
+    return jax.ShapeDtypeStruct((*leading, *spec.shape), spec.dtype, sharding=sharding)
+
+
+def _to_device(value: np.ndarray, device: Any) -> Any:
+    with internals.with_64_bits():
+        return jax.device_put(value, device)
+
+
+class Array:
+    """What a step takes and, if it changes it, gives anew. The old value is then gone."""
+
+    def __init__(self, spec: VariableSpec, mesh: Any, devices: dict[int, Any]) -> None:
+        self._type, self._devices = abstract_array(spec, mesh, spec.leading), devices
+        self._shape = (*spec.leading, *spec.partition.slice_shape)
+        self._size = spec.stack.size if spec.stack else 1
+        # Either the whole, as steps want it, or each local device's shard.
+        self._whole: Any = None
+        self._shards: dict[int, Any] = {}
+        # Slices by device and block, which wait on the host for the rest of their shard.
+        self._waiting: dict[int, dict[int, np.ndarray]] = {}
+
+    @property
+    def value(self) -> Any:
+        if self._whole is None:
+            shards = [self._shard(device) for device in self._devices]
+            join = jax.make_array_from_single_device_arrays
+            self._whole, self._shards = join(self._type.shape, self._type.sharding, shards), {}
+        return self._whole
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._whole = value
+
+    def _take_apart(self) -> None:
+        if self._whole is not None:
+            shards = {shard.device: shard.data for shard in self._whole.addressable_shards}
+            self._shards = {number: shards[device] for number, device in self._devices.items()}
+            self._whole = None
+
+    def _shard(self, device: int) -> Any:
+        self._take_apart()
+        if waiting := self._waiting.pop(device, None):
+            old = self._shards.pop(device, None)
+            is_new = old is None or len(waiting) == self._size
+            # A copy in any case, since on a CPU the device may take this very memory.
+            shard = np.zeros(self._shape, self._type.dtype) if is_new else np.array(old)
+            del old
+            for block, value in waiting.items():
+                shard.reshape(self._size, -1)[block] = value.reshape(-1)
+            self._shards[device] = _to_device(shard, self._devices[device])
+        return self._shards[device]
+
+    def write(self, device: int, block: int, value: np.ndarray) -> None:
+        self._take_apart()
+        self._waiting.setdefault(device, {})[block] = value
+        if len(self._waiting[device]) == self._size:
+            self._shard(device)
+
+    def read(self, device: int, block: int) -> np.ndarray:
+        flat = np.asarray(self._shard(device)).reshape(self._size, -1)[block]
+        # On a CPU that is a view of memory which the next step writes over.
+        return flat.copy() if self._devices[device].platform == "cpu" else flat
+
+
+class XlaVariable(Variable):
+    def __init__(self, spec: VariableSpec, array: Array, devices: list[int], seed: int) -> None:
+        super().__init__(spec, devices, seed)
+        self.array, self._block = array, spec.stack.position if spec.stack else 0
+
+    def _write(self, device: int, value: np.ndarray) -> None:
+        self.array.write(device, self._block, value)
+
+    def _read(self, device: int) -> np.ndarray:
+        return self.array.read(device, self._block).reshape(self.spec.partition.slice_shape)
+
+    def alone(self, mesh: Any, devices: dict[int, Any]) -> Any:
+        """As an array of its own."""
+        self.create()
+        kind = abstract_array(self.spec, mesh, ())
+        shards = [_to_device(self._read(number), device) for number, device in devices.items()]
+        return jax.make_array_from_single_device_arrays(kind.shape, kind.sharding, shards)

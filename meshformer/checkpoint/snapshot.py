@@ -1,0 +1,41 @@
+"""Stored variables, whatever stored them: a run of ours, Tensor2Tensor or transformers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from meshformer.config.errors import MeshformerError
+from meshformer.config.mesh import Region
+from meshformer.config.roles import Role
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Under our names. `name` is for messages, and `state` is as a checkpoint's index has it."""
+
+    name: str
+    shapes: Shapes
+    roles: Mapping[str, Role]
+    read: Callable[[str, Region], np.ndarray]
+    step: int = 0
+    state: Mapping[str, Any] = field(default_factory=dict)
+
+
+def check_shapes(found: Shapes, wanted: Shapes, source: str) -> None:
+    """Names the weights that `source` lacks, has too many of, or holds in another shape."""
+    problems = [f"{name} is missing" for name in wanted if name not in found]
+    problems += [f"{name} is not in the model" for name in found if name not in wanted]
+    problems[:0] = [
+        f"{name} is {list(found[name])} there and {list(shape)} in the model"
+        for name, shape in wanted.items()
+        if tuple(found.get(name, shape)) != shape
+    ]
+    if problems:
+        more = [f"and {len(problems) - 5} more"] * (len(problems) > 5)
+        raise MeshformerError(
+            "\n  ".join([f"{source} does not fit the model:", *problems[:5], *more])
+        )

@@ -1,0 +1,114 @@
+"""A model and its hparams as a source of programs."""
+
+import logging
+
+import numpy as np
+
+from meshformer.compiler.checks import check_names, dimension_names, warn_of_idle_axes
+from meshformer.compiler.features import MissingFeatureError
+from meshformer.compiler.lowering import lower
+from meshformer.compiler.meshes.simd import PROCESS_KEYS
+from meshformer.compiler.step_graph import StepGraph, step_graph
+from meshformer.compiler.steps import StepBuilder
+from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
+from meshformer.config.modes import ModeKeys
+from meshformer.config.registry import MODELS
+from meshformer.models.base import MtfModel
+from meshformer.ops.recompute import is_recomputable
+from meshformer.program import Batch, ModelSpec, Program, Signature, Step, Target, signature_of
+from meshformer.program.feed import make_feed
+from meshformer.program.scalars import step_scalars
+from meshformer.program.shapes import BatchShapes
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_TARGET = Target()
+
+
+def model_class_of(model: type[MtfModel] | str) -> type[MtfModel]:
+    model_class = MODELS.get(model) if isinstance(model, str) else model
+    if not (isinstance(model_class, type) and issubclass(model_class, MtfModel)):
+        raise MeshformerError(f"model must be a subclass of MtfModel or a name, not {model!r}.")
+    return model_class
+
+
+class Compiler:
+    """Builds a step's graph, checks that it fits the mesh, and lowers it for `target`."""
+
+    def __init__(
+        self, hparams: HParams, model_class: type[MtfModel], target: Target = _DEFAULT_TARGET
+    ) -> None:
+        self.hparams, self.model_class, self.target = hparams, model_class, target
+        self.shapes = BatchShapes(hparams)
+        self.mesh = self.shapes.mesh
+        self.builder = StepBuilder(hparams, model_class, target)
+        # Graphs that were built to describe the model, and have yet to be lowered.
+        self._graphs: dict[tuple[Step, Signature], StepGraph] = {}
+
+    def batch_format(self, mode: ModeKeys) -> MtfModel:
+        return self.builder.model(mode)
+
+    def graph(self, step: Step, signature: Signature) -> StepGraph:
+        if known := self._graphs.get((step, signature)):
+            return known
+        rows = next(shape[0] for _, shape, _ in signature if shape)
+        return step_graph(self.builder.build(step), signature, self.shapes.mesh_for(rows))
+
+    def program(self, step: Step, signature: Signature) -> Program:
+        graph = self.graph(step, signature)
+        self._graphs.pop((step, signature), None)
+        return lower(graph, self.target, PROCESS_KEYS)
+
+    def _example_graph(self, step: Step, mode: ModeKeys, example: Batch) -> StepGraph:
+        """For a microbatch of such rows, whose memory is not needed."""
+        row = {name: array[:1] for name, array in example.items()}
+        row = make_feed(self.batch_format(mode).prepare_batch(row, self.shapes.lengths), 1)
+        rows = self.hparams.batch_size // self.hparams.num_microbatches
+        feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
+        signature = signature_of(
+            feed | step_scalars(self.hparams) if step.kind == "train" else feed
+        )
+        if (step, signature) not in self._graphs:
+            graph = step_graph(self.builder.build(step), signature, self.mesh)
+            check_names(graph.graph, self.mesh)
+            self._graphs[step, signature] = graph
+        return self._graphs[step, signature]
+
+    def training_graph(self, example: Batch) -> StepGraph:
+        """The training step (its last microbatch) for batches like this one."""
+        try:
+            return self._example_graph(Step("train"), ModeKeys.TRAIN, example)
+        except MeshformerError as error:
+            if (parts := self.hparams.num_microbatches) > 1 and "batch_size" in str(error):
+                raise MeshformerError(
+                    f"{error}\nThat batch is one of {parts} microbatches."
+                ) from None
+            raise
+
+    def check(self) -> StepGraph | None:
+        """The training step, if the model knows what its batches are like."""
+        example = self.batch_format(ModeKeys.TRAIN).example_batch()
+        return self.training_graph(example) if example else None
+
+    def model_spec(self, example: Batch, mode: ModeKeys, trusted: bool) -> ModelSpec:
+        try:
+            graph = self.training_graph(example)
+            loss_form = self.builder.loss_form
+        except MissingFeatureError:
+            if mode != ModeKeys.PREDICT:
+                raise
+            graph, loss_form = self._example_graph(Step("predict"), mode, example), None
+        if not trusted:
+            lower(graph, self.target)
+        if len(self._graphs) == 1:
+            self._warn(graph)
+        return ModelSpec(graph.variables, frozenset(dimension_names(graph.graph)), loss_form)
+
+    def _warn(self, step: StepGraph) -> None:
+        warn_of_idle_axes(step.graph, step.mesh)
+        if self.hparams.recompute_grads and not any(map(is_recomputable, step.graph.operations)):
+            log.warning(
+                "recompute_grads saves nothing, since the model marks nothing. Build each "
+                "layer in `with mf.ops.recompute.recomputable(mesh.graph, enabled):`."
+            )

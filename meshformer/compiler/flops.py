@@ -1,0 +1,32 @@
+"""Counts the FLOPs of a traced op."""
+
+import math
+import re
+
+from meshformer.compat import inner_graph, tf
+
+_TRANSPOSES_FIRST = {"MatMul": "transpose_a", "BatchMatMulV2": "adj_x", "BatchMatMulV3": "adj_x"}
+
+
+def elements(x: tf.Tensor) -> int:
+    return x.shape.num_elements() or 0
+
+
+def flops_of(op: tf.Operation) -> int:
+    """Those of products. A loop counts once, unless the most turns that it takes are known."""
+    if op.type in _TRANSPOSES_FIRST:
+        depth = op.inputs[0].shape[-2 if op.get_attr(_TRANSPOSES_FIRST[op.type]) else -1] or 0
+        return 2 * depth * elements(op.outputs[0])
+    if op.type == "Einsum" and len(op.inputs) == 2:
+        left, _, result = re.split(",|->", op.get_attr("equation").decode())
+        sizes = zip(left, op.inputs[0].shape, strict=False)
+        depth = math.prod(size or 0 for label, size in sizes if label not in result)
+        return 2 * depth * elements(op.outputs[0])
+    if not (inner := inner_graph(op)):
+        return 0
+    turns = tf.get_static_value(op.inputs[1]) if op.type.endswith("While") else 1
+    return max(1, int(turns or 1)) * graph_flops(inner)
+
+
+def graph_flops(graph: tf.Graph) -> int:
+    return sum(map(flops_of, graph.get_operations()))

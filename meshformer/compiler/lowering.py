@@ -1,0 +1,99 @@
+"""Lowers a step's graph to a program. Nothing is allocated or run."""
+
+from meshformer.compat import describe_handle, eagerly, mtf, tf, tf1
+from meshformer.compiler.flops import graph_flops
+from meshformer.compiler.loops import nest_loops
+from meshformer.compiler.meshes.base import LaidOutTensor, SlicedMesh
+from meshformer.compiler.meshes.placement import PlacementMesh
+from meshformer.compiler.meshes.simd import CollectiveKeys, SimdMesh
+from meshformer.compiler.meshes.xla import Cell, XlaMesh
+from meshformer.compiler.schedule import hoisted, needed, serialize
+from meshformer.compiler.step_graph import StepGraph, build_graph, tensor_specs
+from meshformer.config.errors import MeshformerError
+from meshformer.ops.recompute import is_recomputable
+from meshformer.program import Program, Target
+from meshformer.program.program import by_array
+
+_DEVICE = tf.TensorSpec([], tf.int32)
+
+
+def lower(step: StepGraph, target: Target, keys: CollectiveKeys | None = None) -> Program:
+    """A program of TensorFlow's that is to be run needs the `keys` of its process."""
+    with eagerly():
+        if target.mesh_impl == "xla":
+            return _stablehlo(step, target)
+        return _function(step, target, keys or CollectiveKeys())
+
+
+def _outputs(step: StepGraph, given: list[tf.Tensor], impl: SlicedMesh) -> dict[str, tf.Tensor]:
+    """Builds the graph again, on the features of a trace, and lowers it."""
+    features = {name: x for (name, _, _), x in zip(step.signature, given, strict=False)}
+    if "step_seed" in features:
+        impl.step_seed = features["step_seed"][0] + features["row_index"][0]
+    mesh, outputs = build_graph(step.build, features)
+    operations = mesh.graph.operations
+    operations[:] = nest_loops(hoisted(needed(operations, outputs.values())))
+    lowering = mtf.Lowering(mesh.graph, {mesh: impl}, autostack=False)
+    return {name: lowering.export_to_tf_tensor(x) for name, x in outputs.items()}
+
+
+def _function(step: StepGraph, target: Target, keys: CollectiveKeys) -> Program:
+    """Each variable is a handle: the device's own under SIMD, every device's under placement."""
+    copies = len(target.device_names) or 1
+    made: list[tuple[SlicedMesh, list[str]]] = []
+
+    def program(device: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
+        given, handles = iter(arguments[len(step.signature) :]), {}
+        for name, spec in step.variables.items():
+            handles[name] = LaidOutTensor([next(given) for _ in range(copies)])
+            for handle in handles[name].tensor_list:
+                describe_handle(handle, spec.partition.slice_shape, tf.as_dtype(spec.dtype))
+        impl: SlicedMesh
+        if target.mesh_impl == "placement":
+            impl = PlacementMesh(step.mesh, target, handles)
+        else:
+            impl = SimdMesh(step.mesh, target, handles, device, keys)
+        outputs = _outputs(step, list(arguments), impl)
+        made.append((impl, list(outputs)))
+        # The last result is there so that even a step without outputs waits for its effects.
+        with tf.control_dependencies(serialize(tf1.get_default_graph(), list(outputs.values()))):
+            return [*outputs.values(), tf.identity(device)]
+
+    handles = [tf.TensorSpec([], tf.resource)] * (len(step.variables) * copies)
+    function = tf1.wrap_function(program, [_DEVICE, *tensor_specs(step.signature), *handles])
+    (impl, names), flops = made[0], graph_flops(function.graph) * step.mesh.size // copies
+    saves_memory = bool(step.mesh.storage) or any(map(is_recomputable, step.graph.operations))
+    return Program(
+        function, step.signature, step.variables, names, [], flops, impl.traffic, saves_memory
+    )
+
+
+def _stablehlo(step: StepGraph, target: Target) -> Program:
+    arrays = by_array(step.variables.values())
+    made: list[tuple[XlaMesh, list[str], list[str], int]] = []
+
+    def program(device: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
+        given = dict(zip(arrays, arguments[len(step.signature) :], strict=True))
+        cells = {name: Cell(x, bool(arrays[name].stack)) for name, x in given.items()}
+        impl = XlaMesh(step.mesh, target, cells, device)
+        outputs = _outputs(step, list(arguments), impl)
+        updated = {name: c.value for name, c in cells.items() if c.value is not given[name]}
+        flops = (graph_flops(tf1.get_default_graph()) + impl.loop_flops) * step.mesh.size
+        made.append((impl, list(outputs), list(updated), flops))
+        return [*outputs.values(), *updated.values()]
+
+    state = [
+        tf.TensorSpec([*spec.leading, *spec.partition.slice_shape], tf.as_dtype(spec.dtype))
+        for spec in arrays.values()
+    ]
+    function = tf.function(program, jit_compile=True, autograph=False)
+    generate = function.experimental_get_compiler_ir(_DEVICE, *tensor_specs(step.signature), *state)
+    try:
+        text = generate(stage="stablehlo")
+    except (ValueError, tf.errors.OpError) as error:
+        raise MeshformerError(
+            f"XLA cannot compile this model: {str(error).strip().splitlines()[0]}\n"
+            "Use operations that it has, or set mesh_impl=simd."
+        ) from error
+    impl, outputs, updated, flops = made[0]
+    return Program(text, step.signature, step.variables, outputs, updated, flops, impl.traffic)

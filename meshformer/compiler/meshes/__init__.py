@@ -1,0 +1,1 @@
+"""The three implementations of a mesh: placement, SIMD and XLA."""

@@ -1,0 +1,190 @@
+"""What our meshes share: weights that exist only as slices, and a record of all traffic."""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meshformer.compat import mtf, tf
+from meshformer.compiler.step_graph import partition_of
+from meshformer.config.mesh import MeshSpec
+from meshformer.ops.base import LaidOut
+from meshformer.program import Target, Transfer
+
+LaidOutTensor = mtf.placement_mesh_impl.PlacementMeshImpl.LaidOutTensor
+
+
+class SlicedVariable(abc.ABC):
+    """Mesh TensorFlow's `LaidOutVariable`, without a master copy."""
+
+    def __init__(self, variable: mtf.Variable, impl: "SlicedMesh") -> None:
+        self._impl, self.dtype = impl, variable.slice_dtype
+        self.partition = partition_of(variable, impl.spec)
+        computed = impl.spec.partition(variable.shape.dims)
+        # (mesh axis, tensor axis) wherever it is split in storage only.
+        self.storage_cuts = [
+            (impl.axis_index(stored), index)
+            for index, stored in enumerate(self.partition.axes)
+            if stored and stored != computed.axes[index]
+        ]
+
+    @abc.abstractmethod
+    def read(self) -> LaidOut:
+        """The stored slices."""
+
+    @abc.abstractmethod
+    def assign(self, value: LaidOut) -> None: ...
+
+    @abc.abstractmethod
+    def add(self, value: LaidOut) -> None: ...
+
+    @abc.abstractmethod
+    def subtract(self, value: LaidOut) -> None: ...
+
+    @abc.abstractmethod
+    def scatter(self, indices: LaidOut, rows: LaidOut, limit: int | None) -> None:
+        """Sets rows. With `limit`, those whose last index is not from 0 up to it are skipped."""
+
+    @property
+    def laid_out_tensor(self) -> LaidOut:
+        """The slices that the model computes with, gathered anew for each use."""
+        value = self.read()
+        for mesh_axis, axis in self.storage_cuts:
+            value = self._impl.allconcat(value, mesh_axis, axis)
+        return value
+
+    def assign_to_slices(self, assign_fn: Any, values: list[tf.Tensor]) -> list[tf.Operation]:
+        value = LaidOutTensor(values)
+        for mesh_axis, axis in self.storage_cuts:
+            value = self._impl.allsplit(value, mesh_axis, axis)
+        {
+            mtf.assign_slice: self.assign,
+            mtf.assign_add_slice: self.add,
+            mtf.assign_sub_slice: self.subtract,
+        }[assign_fn](value)
+        return []
+
+
+class ResourceVariable(SlicedVariable):
+    """Slices that TensorFlow's runtime changes in place."""
+
+    def __init__(self, variable: mtf.Variable, impl: "SlicedMesh") -> None:
+        super().__init__(variable, impl)
+        self.handles = impl.handles[variable.name]
+
+    def read(self) -> LaidOut:
+        def read(handle: tf.Tensor) -> tf.Tensor:
+            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=self.dtype)
+
+        return self._impl.slicewise(read, self.handles)
+
+    def _change(self, op: Callable[..., tf.Operation], value: LaidOut) -> None:
+        def change(handle: tf.Tensor, x: tf.Tensor) -> tf.Operation:
+            return op(resource=handle, value=tf.cast(x, self.dtype))
+
+        self._impl.slicewise(change, self.handles, value)
+
+    def assign(self, value: LaidOut) -> None:
+        self._change(tf.raw_ops.AssignVariableOp, value)
+
+    def add(self, value: LaidOut) -> None:
+        self._change(tf.raw_ops.AssignAddVariableOp, value)
+
+    def subtract(self, value: LaidOut) -> None:
+        self._change(tf.raw_ops.AssignSubVariableOp, value)
+
+    def scatter(self, indices: LaidOut, rows: LaidOut, limit: int | None) -> None:
+        def scatter(handle: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> None:
+            if limit is not None:
+                own = tf.where((indices[:, -1] >= 0) & (indices[:, -1] < limit))[:, 0]
+                indices, rows = tf.gather(indices, own), tf.gather(rows, own)
+            tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=indices, updates=rows)
+            # A sparse update would otherwise make every later read copy the whole cache.
+            tf.raw_ops.DisableCopyOnRead(resource=handle)
+
+        self._impl.slicewise(scatter, self.handles, indices, rows)
+
+
+class SlicedMesh(mtf.MeshImpl):
+    """Subclasses define `slicewise`, the coordinates, and the collectives named with `_`."""
+
+    LaidOutTensor = LaidOutTensor
+    LaidOutVariable: type[SlicedVariable] = ResourceVariable
+    # Those of each `ResourceVariable`, by its name.
+    handles: dict[str, LaidOut]
+
+    def __init__(self, spec: MeshSpec, target: Target) -> None:
+        super().__init__(list(spec.axes.items()), list(spec.layout.items()))
+        self.spec, self.target = spec, target
+        self.traffic: list[Transfer] = []
+        # Seeds Mesh TensorFlow's own random operations. A step that has one sets it.
+        self.step_seed: tf.Tensor = None
+        self._draws = 0
+
+    def axis_index(self, name: str) -> int:
+        return list(self.spec.axes).index(name)
+
+    def _communicate(
+        self, kind: str, x: LaidOut, axes: Sequence[int], run: Callable[[LaidOut], LaidOut]
+    ) -> LaidOut:
+        """Every collective passes here. Sums in half precision would lose the small terms."""
+        x = x.to_laid_out_tensor()
+        dtype = x.tensor_list[0].dtype
+        if math.prod(self.shape[axis].size for axis in axes) == 1:
+            return x
+        if "reduce" in kind and dtype in (tf.float16, tf.bfloat16):
+            x = self.slicewise(tf.cast, x, tf.float32)
+        names = tuple(self.shape[axis].name for axis in axes)
+        size = math.prod(x.slice_shape) * x.tensor_list[0].dtype.size
+        self.traffic.append(Transfer(kind, names, size))
+        return self.slicewise(tf.cast, run(x), dtype)
+
+    def allreduce(self, x: LaidOut, mesh_axes: Sequence[int], reduction_fn_string: str) -> LaidOut:
+        axes = sorted(mesh_axes)
+        return self._communicate(
+            "allreduce", x, axes, lambda x: self._allreduce(x, axes, reduction_fn_string)
+        )
+
+    def allconcat(self, x: LaidOut, mesh_axis: int, concat_axis: int) -> LaidOut:
+        return self._communicate(
+            "allconcat", x, [mesh_axis], lambda x: self._allconcat(x, mesh_axis, concat_axis)
+        )
+
+    def alltoall(self, x: LaidOut, mesh_axis: int, split_axis: int, concat_axis: int) -> LaidOut:
+        def run(x: LaidOut) -> LaidOut:
+            return self._alltoall(x, mesh_axis, split_axis, concat_axis)
+
+        return self._communicate("alltoall", x, [mesh_axis], run)
+
+    def reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
+        """Each device gets its part, along `split_axis`, of the sum over a mesh axis."""
+
+        def run(x: LaidOut) -> LaidOut:
+            return self._reduce_scatter(x, mesh_axis, split_axis)
+
+        return self._communicate("reduce_scatter", x, [mesh_axis], run)
+
+    def receive(self, x: LaidOut, mesh_axis: int, source_pcoord: list[int | None]) -> LaidOut:
+        if source_pcoord == [None]:
+            return self.slicewise(tf.zeros_like, x)
+        return self._communicate(
+            "shift", x, [mesh_axis], lambda x: self._receive(x, mesh_axis, source_pcoord)
+        )
+
+    def import_tf_tensor(self, x: mtf.Tensor, tf_x: tf.Tensor) -> LaidOut:
+        value = self.slicewise(lambda: tf_x)
+        for axis, mesh_axis in enumerate(self.tensor_layout(x)):
+            if mesh_axis is not None:
+                value = self.allsplit(value, mesh_axis, axis)
+        return value
+
+    def random(self, shape: mtf.Shape, tf_fn: Any, kwargs: dict[str, Any]) -> LaidOut:
+        """Draws the whole tensor on every device: slow, but the same on every mesh."""
+        stateless = {
+            tf.random.uniform: tf.random.stateless_uniform,
+            tf.random.normal: tf.random.stateless_normal,
+        }[tf_fn]
+        self._draws += 1
+        seed = [0 if self.step_seed is None else self.step_seed, self._draws]
+        kwargs = {name: value for name, value in kwargs.items() if name != "seed"}
+        return self.import_tf_tensor(shape, stateless(shape.to_integer_list, seed, **kwargs))

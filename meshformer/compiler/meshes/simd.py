@@ -1,0 +1,220 @@
+"""The SIMD mesh: one program that every device runs, with TensorFlow's collectives in between.
+
+A device learns who it is from an argument, so the trace is the same size for any mesh.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from meshformer.compat import mtf, tf
+from meshformer.compiler.meshes.base import LaidOutTensor, SlicedMesh
+from meshformer.config.mesh import MeshSpec
+from meshformer.ops.base import LaidOut
+from meshformer.program import Target
+
+# On a CPU, all-to-all names each message by the two ranks with nothing in between. From twelve
+# devices on, (1, 11) and (11, 1) collide and the result is silently wrong.
+_LARGEST_CPU_ALL_TO_ALL = 11
+_MERGE_OPS = {"SUM": "Add", "MAX": "Max", "MIN": "Min"}
+# Types that some collectives refuse, and one of the same size that they all carry.
+_CARRIERS = {tf.bfloat16: tf.float16, tf.uint32: tf.int32}
+
+
+class CollectiveKeys:
+    """TensorFlow aborts if a group key is used again for other devices, or an instance key for
+    another shape. Workers trace the same programs in the same order, and so count alike."""
+
+    def __init__(self) -> None:
+        # Far from the keys of tf.distribute, which may share the process.
+        self._next_group = 2**24
+        self._groups: dict[Hashable, int] = {}
+        self.instances = itertools.count(2**24)
+
+    def groups(self, identity: Hashable, count: int) -> int:
+        """The first of `count` keys that are kept for one way of grouping devices."""
+        if identity not in self._groups:
+            self._groups[identity] = self._next_group
+            self._next_group += count
+        return self._groups[identity]
+
+
+# Those of every mesh that runs. A trace that is only looked at counts its own.
+PROCESS_KEYS = CollectiveKeys()
+
+
+def _carried(move: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    if x.dtype == tf.bool:
+        return tf.cast(move(tf.cast(x, tf.int32)), tf.bool)
+    if x.dtype in _CARRIERS:
+        return tf.bitcast(move(tf.bitcast(x, _CARRIERS[x.dtype])), x.dtype)
+    return move(x)
+
+
+def _stack_parts(x: tf.Tensor, count: int, axis: int) -> tf.Tensor:
+    """The `count` parts of `x` along `axis`, on a new first axis."""
+    shape = x.shape.as_list()
+    shape[axis] //= count
+    if math.prod(shape[:axis]) == 1:
+        return tf.reshape(x, [count, *shape])
+    return tf.stack(tf.split(x, count, axis))
+
+
+def _join_parts(parts: tf.Tensor, axis: int) -> tf.Tensor:
+    count, *shape = parts.shape.as_list()
+    shape[axis] *= count
+    if math.prod(shape[:axis]) == 1:
+        return tf.reshape(parts, shape)
+    return tf.concat(tf.unstack(parts), axis)
+
+
+class SingleProgramMesh(SlicedMesh):
+    """All of a SIMD mesh but its collectives and its variables."""
+
+    def __init__(self, spec: MeshSpec, target: Target, device: tf.Tensor) -> None:
+        super().__init__(spec, target)
+        self._device = device
+        sizes = self.shape.to_integer_list
+        self._strides = [math.prod(sizes[axis + 1 :]) for axis in range(self.ndims)]
+        self._coordinates = [
+            device // stride % size for stride, size in zip(self._strides, sizes, strict=True)
+        ]
+
+    def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
+        arguments = mtf.convert_args_to_laid_out_tensors(inputs)
+        result = fn(*(x.tensor_list[0] if isinstance(x, LaidOutTensor) else x for x in arguments))
+        if isinstance(result, tuple):
+            return tuple(LaidOutTensor([x]) for x in result)
+        return LaidOutTensor([result])
+
+    def laid_out_pnum(self) -> LaidOut:
+        return LaidOutTensor([self._device])
+
+    def laid_out_pcoord(self, mesh_axis: int) -> LaidOut:
+        return LaidOutTensor([self._coordinates[mesh_axis]])
+
+    def export_to_tf_tensor(self, x: mtf.Tensor, laid_out_x: LaidOut) -> tf.Tensor:
+        """The whole tensor, on every device."""
+        for axis, mesh_axis in enumerate(self.tensor_layout(x)):
+            if mesh_axis is not None:
+                laid_out_x = self.allconcat(laid_out_x, mesh_axis, axis)
+        return laid_out_x.tensor_list[0]
+
+    def _from_source(
+        self, parts: tf.Tensor, mesh_axis: int, sources: list[int | None]
+    ) -> tf.Tensor:
+        """Of the `parts` of all devices along an axis, that of this one's source."""
+        x = parts[tf.gather([source or 0 for source in sources], self._coordinates[mesh_axis])]
+        return self._unless_sourceless(x, mesh_axis, sources)
+
+    def _unless_sourceless(self, x: tf.Tensor, mesh_axis: int, sources: list[Any]) -> tf.Tensor:
+        if None not in sources:
+            return x
+        has_none = tf.gather([source is None for source in sources], self._coordinates[mesh_axis])
+        return tf.where(has_none, tf.zeros_like(x), x)
+
+
+class SimdMesh(SingleProgramMesh):
+    def __init__(
+        self,
+        spec: MeshSpec,
+        target: Target,
+        handles: dict[str, LaidOut],
+        device: tf.Tensor,
+        keys: CollectiveKeys,
+    ) -> None:
+        super().__init__(spec, target, device)
+        self.handles, self._on_gpu, self._keys = handles, target.platform == "gpu", keys
+        self._group = functools.cache(self._make_group)
+
+    def _first_key(self, *grouping: Hashable) -> int:
+        identity = self._on_gpu, tuple(self.shape.to_integer_list), *grouping
+        return self._keys.groups(identity, self.size)
+
+    def _make_group(self, *axes: int) -> dict[str, Any]:
+        """A group is known by its first device."""
+        leader = self._device - sum(self._coordinates[axis] * self._strides[axis] for axis in axes)
+        return {
+            "group_size": math.prod(self.shape[axis].size for axis in axes),
+            "group_key": self._first_key(axes) + leader,
+        }
+
+    def _collective(self, op: Any, x: tf.Tensor, axes: list[int], **attributes: Any) -> tf.Tensor:
+        return op(
+            input=x,
+            instance_key=next(self._keys.instances),
+            ordering_token=[],
+            communication_hint="nccl" if self._on_gpu else "ring",
+            **self._group(*axes),
+            **attributes,
+        )
+
+    def _allreduce(self, x: LaidOut, axes: list[int], reduction: str) -> LaidOut:
+        def reduce(x: tf.Tensor) -> tf.Tensor:
+            op, merge_op = tf.raw_ops.CollectiveReduceV2, _MERGE_OPS[reduction]
+            return self._collective(op, x, axes, merge_op=merge_op, final_op="Id")
+
+        return self.slicewise(reduce, x)
+
+    def _gathered(self, x: tf.Tensor, mesh_axis: int) -> tf.Tensor:
+        def gather(x: tf.Tensor) -> tf.Tensor:
+            return self._collective(tf.raw_ops.CollectiveGatherV2, x, [mesh_axis])
+
+        parts = _carried(gather, tf.expand_dims(x, 0))
+        parts.set_shape([self.shape[mesh_axis].size, *x.shape])
+        return parts
+
+    def _allconcat(self, x: LaidOut, mesh_axis: int, axis: int) -> LaidOut:
+        return self.slicewise(lambda x: _join_parts(self._gathered(x, mesh_axis), axis), x)
+
+    def _exchanged(self, x: tf.Tensor, mesh_axis: int, axis: int) -> tf.Tensor:
+        """From each device of the group, the part of its `x` that is meant for this one."""
+        parts = _stack_parts(x, self.shape[mesh_axis].size, axis)
+        if not self._on_gpu and parts.shape[0] > _LARGEST_CPU_ALL_TO_ALL:
+            return self._gathered(parts, mesh_axis)[:, self._coordinates[mesh_axis]]
+        op = tf.raw_ops.CollectiveAllToAllV2
+        return _carried(lambda parts: self._collective(op, parts, [mesh_axis]), parts)
+
+    def _alltoall(self, x: LaidOut, mesh_axis: int, split_axis: int, concat_axis: int) -> LaidOut:
+        return self.slicewise(
+            lambda x: _join_parts(self._exchanged(x, mesh_axis, split_axis), concat_axis), x
+        )
+
+    def _reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
+        def reduce_scatter(x: tf.Tensor) -> tf.Tensor:
+            if not self._on_gpu:
+                return tf.reduce_sum(self._exchanged(x, mesh_axis, split_axis), 0)
+            parts = _stack_parts(x, self.shape[mesh_axis].size, split_axis)
+            op = tf.raw_ops.CollectiveReduceScatterV2
+            own = self._collective(op, parts, [mesh_axis], merge_op="Add", final_op="Id")
+            return tf.reshape(own, parts.shape[1:])
+
+        return self.slicewise(reduce_scatter, x)
+
+    def _receive(self, x: LaidOut, mesh_axis: int, sources: list[int | None]) -> LaidOut:
+        count = len(sources)
+        steps = {(i - source) % count for i, source in enumerate(sources) if source is not None}
+
+        def receive(x: tf.Tensor) -> tf.Tensor:
+            if len(steps) == 1 and 0 not in steps:
+                x = _carried(lambda x: self._rotated(x, mesh_axis, *steps), x)
+                return self._unless_sourceless(x, mesh_axis, sources)
+            return self._from_source(self._gathered(x, mesh_axis), mesh_axis, sources)
+
+        return self.slicewise(receive, x)
+
+    def _rotated(self, x: tf.Tensor, mesh_axis: int, step: int) -> tf.Tensor:
+        """Each device broadcasts to one other, `step` further on. A pair is known by its sender."""
+        own, first = self._coordinates[mesh_axis], self._first_key(mesh_axis, step)
+        behind = (own - step) % self.shape[mesh_axis].size - own
+        to_key = first + self._device
+        from_key = to_key + behind * self._strides[mesh_axis]
+        pair = {"group_size": 2, "instance_key": next(self._keys.instances)}
+        flat = tf.reshape(x, [-1])
+        tf.raw_ops.CollectiveBcastSendV2(input=flat, group_key=to_key, **pair)
+        received = tf.raw_ops.CollectiveBcastRecvV2(
+            group_key=from_key, shape=flat.shape.as_list(), T=x.dtype, **pair
+        )
+        return tf.reshape(received, x.shape)

@@ -1,0 +1,115 @@
+"""From each weight's gradient to the slices that its optimizer works on."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from meshformer.compat import mtf, tf
+from meshformer.compiler.meshes.base import SlicedVariable
+from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
+
+
+def _pending(x: LaidOut) -> tuple[LaidOut, list[int]]:
+    if isinstance(x, mtf.LazyAllreduceSum):
+        return x.laid_out_input, sorted(x.mesh_axes)
+    return x, []
+
+
+def _buckets(sizes: dict[int, int], limit: int) -> Iterator[list[int]]:
+    bucket: list[int] = []
+    filled = 0
+    for index, size in sizes.items():
+        if size >= limit:
+            yield [index]
+            continue
+        if filled + size > limit:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(index)
+        filled += size
+    if bucket:
+        yield bucket
+
+
+def summed_together(on: Devices, values: Sequence[LaidOut], bucket_bytes: int) -> list[LaidOut]:
+    """Takes the pending sums of many float32 tensors with few all-reduces."""
+    results = list(values)
+    groups: dict[tuple[int, ...], dict[int, int]] = {}
+    for index, value in enumerate(values):
+        results[index], axes = _pending(value)
+        if axes:
+            groups.setdefault(tuple(axes), {})[index] = 4 * math.prod(value.slice_shape)
+
+    def pack(*xs: tf.Tensor) -> tf.Tensor:
+        return xs[0] if len(xs) == 1 else tf.concat([tf.reshape(x, [-1]) for x in xs], 0)
+
+    def unpack(packed: tf.Tensor, shapes: list[list[int]]) -> tuple[tf.Tensor, ...]:
+        if len(shapes) == 1:
+            return (packed,)
+        return tuple(map(tf.reshape, tf.split(packed, list(map(math.prod, shapes))), shapes))
+
+    for group_axes, sizes in groups.items():
+        for bucket in _buckets(sizes, bucket_bytes):
+            parts = [results[index] for index in bucket]
+            total = on.impl.allreduce(on.map(pack, *parts), group_axes, "SUM")
+            parts = on.map(unpack, total, [part.slice_shape for part in parts])
+            for index, part in zip(bucket, parts, strict=True):
+                results[index] = part
+    return results
+
+
+def storage_axes(
+    on: Devices, variable: SlicedVariable, dims: Sequence[int] | None = None
+) -> list[int]:
+    """The mesh axes that split a stored variable, or some of its tensor axes."""
+    axes = variable.partition.axes
+    chosen = axes if dims is None else [axes[dim] for dim in dims]
+    return sorted(on.impl.axis_index(axis) for axis in chosen if axis)
+
+
+def global_norm(on: Devices, grads: list[LaidOut], weights: list[SlicedVariable]) -> LaidOut:
+    """A weight that several devices hold counts once."""
+    splits = [storage_axes(on, weight) for weight in weights]
+    axes = sorted({axis for split in splits for axis in split})
+    copies = [math.prod(on.impl.shape[a].size for a in axes if a not in split) for split in splits]
+
+    def squares(*grads: tf.Tensor) -> tf.Tensor:
+        halves = tf.stack([tf.nn.l2_loss(grad) for grad in grads])
+        return tf.reduce_sum(halves * [2 / count for count in copies])
+
+    return on.map(tf.sqrt, on.pending(on.map(squares, *grads), axes))
+
+
+class Collect(Op):
+    """Cuts a gradient down to its weight's stored slices, and adds up microbatches.
+
+    All-reduces over the other mesh axes are deferred until the `last` microbatch. The output has
+    the stored slice shape, so only `Update` can read it.
+    """
+
+    runs_early = True
+
+    def __init__(
+        self, grad: mtf.Tensor, weight: mtf.Variable, total: mtf.Variable | None, last: bool
+    ) -> None:
+        super().__init__("collect", [grad], [like(grad)] * last)
+        self._weight, self._total = weight, total
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        on = Devices(lowering.mesh_impl(self))
+        grad, axes = _pending(on.map_linear(to_float32, lowering.tensors[self.inputs[0]]))
+        for mesh_axis, axis in on.variable(self._weight).storage_cuts:
+            if mesh_axis in axes:
+                axes.remove(mesh_axis)
+                grad = on.impl.reduce_scatter(grad, mesh_axis, axis)
+            else:
+                grad = on.impl.allsplit(grad, mesh_axis, axis)
+        if self._total is not None:
+            total = on.variable(self._total)
+            if self.outputs:
+                grad = on.map(tf.add, grad, total.read())
+                # `tf.zeros_like` would be folded into constants as large as the weights.
+                total.assign(on.map(lambda x: tf.raw_ops.ZerosLike(x=x), grad))
+            else:
+                total.add(grad)
+        if self.outputs:
+            lowering.tensors[self.output] = on.pending(grad, axes)

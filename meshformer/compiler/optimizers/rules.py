@@ -1,0 +1,85 @@
+"""Update rules, on each device's stored slices. `program.scalars` has their half on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from meshformer.compat import mtf, tf
+from meshformer.compiler.meshes.base import ResourceVariable, SlicedVariable
+from meshformer.config.hparams import HParams
+from meshformer.ops.base import Devices, LaidOut
+
+Scalars = dict[str, LaidOut]
+SumTogether = Callable[[list[LaidOut]], list[LaidOut]]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    variable: mtf.Variable
+    weight: SlicedVariable
+    slots: dict[str, SlicedVariable]
+    grad: LaidOut
+
+
+class Optimizer:
+    """Plain gradient descent, and the base of the others."""
+
+    # Whether each entry changes by itself, so that a stack of weights can be taken as one.
+    is_elementwise = True
+
+    def __init__(self, hparams: HParams) -> None:
+        self.hparams = hparams
+
+    def slots(self, dims: list[mtf.Dimension]) -> dict[str, list[mtf.Dimension]]:
+        """The state that a weight of these dimensions needs."""
+        return {}
+
+    def apply(
+        self, on: Devices, parameters: list[Parameter], scalars: Scalars, summed: SumTogether
+    ) -> None:
+        for p in parameters:
+            p.weight.subtract(on.map(tf.multiply, p.grad, scalars["rate"]))
+
+
+class Adam(Optimizer):
+    def slots(self, dims: list[mtf.Dimension]) -> dict[str, list[mtf.Dimension]]:
+        return {"m": dims, "v": dims}
+
+    def apply(
+        self, on: Devices, parameters: list[Parameter], scalars: Scalars, summed: SumTogether
+    ) -> None:
+        def in_place(*arguments: tf.Tensor) -> tf.Operation:
+            names = "var", "m", "v", "grad", "lr", "beta1", "beta2"
+            return tf.raw_ops.ResourceApplyAdam(
+                **dict(zip(names, arguments, strict=True)),
+                # The rate already holds the bias correction.
+                beta1_power=0.0,
+                beta2_power=0.0,
+                epsilon=self.hparams.optimizer_adam_epsilon,
+            )
+
+        settings = scalars["rate"], scalars["m_decay"], scalars["v_decay"]
+        for p in parameters:
+            self._decay(on, p, scalars)
+            state = p.weight, p.slots["m"], p.slots["v"]
+            if handles := [x.handles for x in state if isinstance(x, ResourceVariable)]:
+                on.map(in_place, *handles, p.grad, *settings)
+            else:
+                values = on.map(self._moved, *(x.read() for x in state), p.grad, *settings)
+                for variable, value in zip(state, values, strict=True):
+                    variable.assign(value)
+
+    def _moved(self, *arguments: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        weight, m, v, grad, rate, m_decay, v_decay = arguments
+        m += (grad - m) * (1 - m_decay)
+        v += (tf.square(grad) - v) * (1 - v_decay)
+        return weight - rate * m / (tf.sqrt(v) + self.hparams.optimizer_adam_epsilon), m, v
+
+    def _decay(self, on: Devices, parameter: Parameter, scalars: Scalars) -> None:
+        pass
+
+
+class AdamW(Adam):
+    def _decay(self, on: Devices, parameter: Parameter, scalars: Scalars) -> None:
+        variable, weight = parameter.variable, parameter.weight
+        if variable.shape.ndims > 1 and not variable.name.endswith(("scale", "bias")):
+            weight.subtract(on.map(tf.multiply, weight.read(), scalars["shrink_rate"]))

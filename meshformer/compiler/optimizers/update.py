@@ -1,0 +1,104 @@
+"""The end of a training step: sum, scale and clip the gradients, and change the weights."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from meshformer.compat import mtf, tf
+from meshformer.compiler.loops import block_of
+from meshformer.compiler.optimizers.adafactor import Adafactor
+from meshformer.compiler.optimizers.gradients import global_norm, summed_together
+from meshformer.compiler.optimizers.rules import Adam, AdamW, Optimizer, Parameter
+from meshformer.config.hparams import HParams
+from meshformer.ops.base import Devices, LaidOut, Op
+from meshformer.ops.fusion import fused
+from meshformer.ops.loop import Blocks, Stacked, blocks_of
+from meshformer.ops.variables import slot_variable
+
+
+def make_optimizer(hparams: HParams) -> Optimizer:
+    kinds = {"SGD": Optimizer, "Adam": Adam, "AdamW": AdamW, "Adafactor": Adafactor}
+    return kinds[hparams.optimizer](hparams)
+
+
+@fused
+def _scaled_or_zero(grad: tf.Tensor, factor: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
+    return tf.where(finite, grad * factor, 0.0)
+
+
+class Update(Op):
+    """`factor`, if any, scales all gradients first. The output is their global norm where that is
+    needed, and else 0. Under float16, a norm that is not finite skips the step on every device."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        grads: dict[mtf.Variable, mtf.Tensor],
+        scalars: dict[str, mtf.Tensor],
+        factor: mtf.Tensor | None,
+        bucket_bytes: int,
+    ) -> None:
+        super().__init__("update", [factor, *scalars.values(), *grads.values()], [([], tf.float32)])
+        self._optimizer, self._scalar_names = optimizer, list(scalars)
+        self._bucket_bytes = bucket_bytes
+        self._slots = {
+            weight: {
+                name: slot_variable(weight, name, dims)
+                for name, dims in optimizer.slots(weight.shape.dims).items()
+            }
+            for weight in grads
+        }
+
+    def compute(self, on: Devices, factor: LaidOut, *inputs: LaidOut) -> LaidOut:
+        hparams, count = self._optimizer.hparams, len(self._scalar_names)
+        scalars = dict(zip(self._scalar_names, inputs[:count], strict=True))
+        summed = functools.partial(summed_together, on, bucket_bytes=self._bucket_bytes)
+        grads = summed([x.value if isinstance(x, Stacked) else x for x in inputs[count:]])
+        weights = [on.variable(weight) for weight in self._slots]
+
+        may_overflow, limit = hparams.activation_dtype == "float16", hparams.clip_grad_norm
+        norm = on.map(tf.zeros, [])
+        if limit or may_overflow:
+            factor = 1.0 if factor is None else factor
+            norm = on.map(tf.multiply, global_norm(on, grads, weights), factor)
+        if limit:
+            factor = on.map(lambda by, norm: by * limit / tf.maximum(norm, limit), factor, norm)
+        if may_overflow:
+            finite = on.map(tf.math.is_finite, norm)
+            grads = [on.map(_scaled_or_zero, grad, factor, finite) for grad in grads]
+            scalars = {
+                name: on.map(tf.where, finite, value, float(name.endswith("decay")))
+                for name, value in scalars.items()
+            }
+        elif factor is not None:
+            grads = [on.map(tf.multiply, grad, factor) for grad in grads]
+
+        parameters = [
+            Parameter(variable, weight, {n: on.variable(s) for n, s in slots.items()}, grad)
+            for (variable, slots), weight, grad in zip(
+                self._slots.items(), weights, grads, strict=True
+            )
+        ]
+        apply = functools.partial(self._optimizer.apply, on, scalars=scalars, summed=summed)
+        groups: dict[Blocks | None, list[Parameter]] = collections.defaultdict(list)
+        for p in parameters:
+            groups[None if self._optimizer.is_elementwise else blocks_of(p.variable)].append(p)
+        for blocks, group in groups.items():
+            if blocks:
+                _block_by_block(on, blocks, group, apply)
+            else:
+                apply(group)
+        return norm
+
+
+def _block_by_block(
+    on: Devices, blocks: Blocks, stacks: list[Parameter], apply: Callable[[list[Parameter]], None]
+) -> None:
+    def turn(index: tf.Tensor, _: Any) -> tuple[Any, ...]:
+        grads = [block_of(on.impl, Stacked(p.grad), index) for p in stacks]
+        apply([dataclasses.replace(p, grad=grad) for p, grad in zip(stacks, grads, strict=True)])
+        return (), (), ()
+
+    on.impl.scan(len(blocks), turn, (), over_blocks=True)

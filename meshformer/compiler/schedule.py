@@ -1,0 +1,49 @@
+"""Decides which operations run, and in what order.
+
+A device runs its operations strictly in turn. That keeps data in its cache, gives every device
+the same order of collectives, and makes peak memory a property of the graph.
+"""
+
+from collections.abc import Iterable
+
+from meshformer.compat import is_stateful, mtf, run_after, tf
+from meshformer.ops.loop import End
+
+
+def needed(operations: list[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> list[mtf.Operation]:
+    """Those that lead to `outputs` or, having no output themselves, run for their effect."""
+    live = {x.operation for x in outputs}
+    for op in reversed(operations):
+        if op in live or not op.outputs or isinstance(op, End):
+            live.update([op], (x.operation for x in op.inputs), getattr(op, "variables", ()))
+    return [op for op in operations if op in live]
+
+
+def hoisted(operations: list[mtf.Operation]) -> list[mtf.Operation]:
+    """Moves each operation that frees memory to just after the last of its inputs."""
+    rank = {op: (index, 0) for index, op in enumerate(operations)}
+    for op in operations:
+        if getattr(op, "runs_early", False):
+            rank[op] = max(rank[x.operation] for x in op.inputs)[0], rank[op][0]
+    return sorted(operations, key=rank.__getitem__)
+
+
+def serialize(graph: tf.Graph, outputs: list[tf.Tensor]) -> list[tf.Operation]:
+    """Chains each device's TensorFlow ops in the order they were made, and gives the last ones."""
+    operations = [op for op in graph.get_operations() if op.type not in ("Const", "Placeholder")]
+    live = {x.op for x in outputs}
+    for op in reversed(operations):
+        if op in live or is_stateful(op):
+            live.update([op], (x.op for x in op.inputs))
+    last: dict[str, list[tf.Operation]] = {}
+    sending = []
+    for op in filter(live.__contains__, operations):
+        device = op.device
+        for earlier in last.get(device, ()):
+            run_after(op, earlier)
+        if op.type == "CollectiveBcastSendV2":
+            # It ends only once the neighbour receives, so our own receive must not wait for it.
+            sending.append(op)
+        else:
+            last[device], sending = [op, *sending], []
+    return [op for ops in last.values() for op in ops]

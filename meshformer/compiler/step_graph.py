@@ -1,0 +1,109 @@
+"""Builds a step's Mesh TensorFlow graph, to learn its weights and check it, allocating nothing."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from meshformer.compat import mtf, tf, tf1
+from meshformer.compiler.checks import check_layout
+from meshformer.config.mesh import MeshSpec, Partition, Region
+from meshformer.ops.loop import blocks_of
+from meshformer.ops.variables import roles
+from meshformer.program import Role, Signature, Stack, VariableSpec
+from meshformer.program.hashing import salt, seed_key
+from meshformer.program.initializers import Initializer
+
+# Features to the tensors that a step returns. Operations without outputs run for their effect.
+Build = Callable[[dict[str, tf.Tensor], mtf.Mesh], dict[str, mtf.Tensor]]
+
+
+def tensor_specs(signature: Signature) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(shape, tf.as_dtype(np.dtype(dtype))) for _, shape, dtype in signature]
+
+
+@dataclass(frozen=True)
+class _ForeignInitializer(Initializer):
+    """Any TensorFlow initializer. It cannot make a slice alone, so the whole is drawn and cut."""
+
+    name: str
+    shape: tuple[int, ...]
+    make: Any
+
+    def slice(self, region: Region, seed: int) -> np.ndarray:
+        with tf.Graph().as_default(), tf1.Session() as session:
+            tf1.set_random_seed(seed_key(seed, salt(self.name)))
+            value = self.make(self.shape, dtype=tf.float32) if callable(self.make) else self.make
+            return np.asarray(session.run(tf.convert_to_tensor(value)))[region]
+
+
+def _no_master(name: str, initializer: Any = None, **_: Any) -> SimpleNamespace:
+    """Stands where `mtf.get_variable` would keep a whole copy of a weight."""
+    return SimpleNamespace(name=f"{name}:0", device="", initializer=initializer)
+
+
+def build_graph(build: Build, features: dict[str, tf.Tensor]) -> tuple[mtf.Mesh, dict[str, Any]]:
+    with tf1.variable_scope(tf1.VariableScope(reuse=False, custom_getter=_no_master)):
+        mesh = mtf.Mesh(mtf.Graph(), "mesh")
+        return mesh, build(features, mesh)
+
+
+def partition_of(variable: mtf.Variable, mesh: MeshSpec) -> Partition:
+    if owner := getattr(variable, "owner", None):
+        return partition_of(owner, mesh).restricted(variable.shape.dims)
+    return mesh.partition(variable.shape.dims, stored=variable.trainable)
+
+
+def _specs(variable: mtf.Variable, role: Role, mesh: MeshSpec) -> Iterator[VariableSpec]:
+    """One or, for a variable of a loop, one for each block."""
+    partition, initializer = partition_of(variable, mesh), variable.get_master().initializer
+    if not isinstance(initializer, Initializer):
+        make = tf1.glorot_uniform_initializer() if initializer is None else initializer
+        initializer = _ForeignInitializer(variable.name, partition.shape, make)
+    owner = variable.owner.name if hasattr(variable, "owner") else None
+    dtype = np.dtype(variable.slice_dtype.as_numpy_dtype)
+    if not (blocks := blocks_of(variable)):
+        yield VariableSpec(variable.name, role, partition, dtype, initializer, owner)
+        return
+    for index, name in enumerate(blocks.names(variable.name)):
+        own: Any = initializer
+        if hasattr(own, "name"):
+            own = dataclasses.replace(own, name=blocks.names(own.name)[index])
+        stack = Stack(variable.name, index, len(blocks))
+        own_owner = owner and blocks.names(owner)[index]
+        yield VariableSpec(name, role, partition, dtype, own, own_owner, stack)
+
+
+def _variables(graph: mtf.Graph, mesh: MeshSpec) -> dict[str, VariableSpec]:
+    """Block by block, as without a loop."""
+    specs: list[VariableSpec] = []
+    for _, run in itertools.groupby(roles(graph).items(), lambda pair: blocks_of(pair[0])):
+        by_block = zip(*(_specs(variable, role, mesh) for variable, role in run), strict=True)
+        specs += itertools.chain.from_iterable(by_block)
+    return {spec.name: spec for spec in specs}
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    """A step that is known to fit its mesh."""
+
+    build: Build
+    signature: Signature
+    mesh: MeshSpec
+    graph: mtf.Graph
+    variables: dict[str, VariableSpec]
+
+
+def step_graph(build: Build, signature: Signature, mesh: MeshSpec) -> StepGraph:
+    with tf.Graph().as_default():
+        features = {
+            name: tf1.placeholder(spec.dtype, spec.shape)
+            for (name, _, _), spec in zip(signature, tensor_specs(signature), strict=True)
+        }
+        graph = build_graph(build, features)[0].graph
+    check_layout(graph, mesh)
+    return StepGraph(build, signature, mesh, graph, _variables(graph, mesh))

@@ -1,0 +1,181 @@
+"""The Mesh TensorFlow graph of each kind of step."""
+
+import functools
+from typing import Any
+
+from meshformer import ops
+from meshformer.compat import mtf, tf
+from meshformer.compiler.features import ModelFeatures
+from meshformer.compiler.optimizers.gradients import Collect
+from meshformer.compiler.optimizers.update import Update, make_optimizer
+from meshformer.compiler.recompute import recompute_for_backward
+from meshformer.compiler.step_graph import Build
+from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
+from meshformer.config.modes import ModeKeys
+from meshformer.layers.cache import CacheEntries
+from meshformer.layers.context import Mean
+from meshformer.models.base import Features, MtfModel, ratio
+from meshformer.ops import state
+from meshformer.ops.graph import graph_state
+from meshformer.ops.loop import blocks_of, each_block
+from meshformer.ops.variables import slot_variable
+from meshformer.program import CacheShape, LossForm, Role, Step, Target
+from meshformer.program.batch_format import SAMPLE_WEIGHT
+from meshformer.program.scalars import PREFIX
+from meshformer.program.shapes import mesh_spec
+
+Outputs = dict[str, mtf.Tensor]
+
+
+def _check_sizes(graph: mtf.Graph) -> None:
+    """Mesh TensorFlow takes one name with two sizes for two dimensions, and broadcasts them."""
+    for op in graph.operations:
+        if isinstance(op, mtf.BinaryOpWithBroadcasting | mtf.EinsumOperation):
+            sizes: dict[str, int] = {}
+            for name, size in (dim for x in op.inputs for dim in x.shape):
+                if sizes.setdefault(name, size) != size:
+                    raise ValueError(
+                        f"{op.name} gets {name} of the sizes {sizes[name]} and {size}."
+                    )
+
+
+class StepBuilder:
+    """Has a method for each kind of `Step`, from its features to its outputs."""
+
+    def __init__(self, hparams: HParams, model_class: type[MtfModel], target: Target) -> None:
+        self.hparams, self._model_class, self._target = hparams, model_class, target
+        self._is_xla = target.mesh_impl == "xla"
+        self._caches: dict[CacheShape, CacheEntries] = {}
+        # Known once a graph with a loss has been built.
+        self.loss_form = LossForm.MASKED
+
+    def model(self, mode: ModeKeys) -> Any:
+        return self._model_class(self.hparams, mode, self.hparams.problem_hparams)
+
+    def build(self, step: Step) -> Build:
+        method = getattr(self, step.kind)
+        if step.cache:
+            entries = self._caches.setdefault(step.cache, CacheEntries(step.cache))
+            method = functools.partial(method, entries=entries)
+
+        def build(features: Features, mesh: mtf.Mesh) -> Outputs:
+            known = graph_state(mesh.graph)
+            known.allows_loops = self._is_xla and self.hparams.scan_layers
+            known.row_mask = features.get("row_mask")
+            return method(features, mesh)
+
+        return build
+
+    def _forward(
+        self, mode: ModeKeys, features: Features, mesh: mtf.Mesh
+    ) -> tuple[mtf.Tensor, Outputs]:
+        """The model's output, and its loss and metrics."""
+        model, seen = self.model(mode), ModelFeatures(features, mode)
+        output, loss = model.mtf_model_fn(seen, mesh)
+        _check_sizes(mesh.graph)
+        if mode == ModeKeys.PREDICT:
+            return output, {}
+        if loss is None:
+            raise MeshformerError(f"mtf_model_fn must return a loss in the mode {mode.name}.")
+        if loss.shape.ndims:
+            mean = model.mean(loss, features, weighted=True)
+            loss, model.loss_weight = ratio(mean), mean.count
+            self.loss_form = LossForm.FOR_EACH_ROW
+        elif model.loss_weight is None:
+            seen.require_read(SAMPLE_WEIGHT, "targets_mask")
+            self.loss_form = LossForm.OPAQUE
+        else:
+            seen.require_read(SAMPLE_WEIGHT)
+        metrics = {"loss": mtf.cast(loss, tf.float32)}
+        if model.loss_weight is not None:
+            metrics["loss_weight"] = model.loss_weight
+        for name, metric in model.metrics.items():
+            metrics |= {f"{name}/{part}": x for part, x in zip(Mean._fields, metric, strict=True)}
+        return output, metrics
+
+    def evaluate(self, features: Features, mesh: mtf.Mesh) -> Outputs:
+        return self._forward(ModeKeys.EVAL, features, mesh)[1]
+
+    def predict(self, features: Features, mesh: mtf.Mesh) -> Outputs:
+        """Rows come first, and half precision leaves as float32."""
+        model, rows = self.model(ModeKeys.PREDICT), features["row_mask"].shape[0]
+        output, batch = self._forward(ModeKeys.PREDICT, features, mesh)[0], ("batch", rows)
+        if output.shape.dims[:1] != [batch]:
+            output = model.batch_first(output, rows, "the model's output")
+            if self.hparams.outer_batch_size:
+                output = mtf.reshape(output, [batch, *output.shape.dims[2:]])
+        return {"outputs": ops.cast(output, tf.float32) if output.dtype.is_floating else output}
+
+    def _backward(self, loss: mtf.Tensor, dy: mtf.Tensor | None) -> dict[mtf.Variable, mtf.Tensor]:
+        graph = loss.graph
+        weights, start = list(graph.trainable_variables), len(graph.operations)
+        grads = mtf.gradients([loss], [weight.value for weight in weights], dy and [dy])
+        recompute_for_backward(graph, start, bool(mesh_spec(self.hparams).storage), self._is_xla)
+        return {w: grad for w, grad in zip(weights, grads, strict=True) if grad is not None}
+
+    def gradients(self, features: Features, mesh: mtf.Mesh) -> Outputs:
+        """The training pass without its update: the output, the loss, and each whole gradient."""
+        output, metrics = self._forward(ModeKeys.TRAIN, features, mesh)
+        operations = mesh.graph.operations
+        operations[:] = [op for op in operations if not isinstance(op, mtf.Assign)]
+        results = {"outputs": output, "loss": metrics["loss"]}
+        for weight, grad in self._backward(metrics["loss"], None).items():
+            name = f"gradients/{weight.name}"
+            if blocks := blocks_of(weight):
+                results.update(zip(blocks.names(name), each_block(grad, blocks), strict=True))
+            else:
+                results[name] = grad
+        return results
+
+    def accumulate(self, features: Features, mesh: mtf.Mesh) -> Outputs:
+        """Each microbatch but the last."""
+        return self.train(features, mesh, last=False)
+
+    def train(self, features: Features, mesh: mtf.Mesh, last: bool = True) -> Outputs:
+        hparams, accumulates = self.hparams, self.hparams.num_microbatches > 1
+        scalars = {
+            name.removeprefix(PREFIX): mtf.import_tf_tensor(mesh, x)
+            for name, x in features.items()
+            if name.startswith(PREFIX)
+        }
+        loss_scale, earlier = scalars.pop("loss_scale"), scalars.pop("earlier_weight")
+        _, metrics = self._forward(ModeKeys.TRAIN, features, mesh)
+
+        # Gradients are of `dy` times the loss, and `scale` is the sum of all microbatches' `dy`.
+        dy = scale = loss_scale if hparams.activation_dtype == "float16" else None
+        if accumulates:
+            rows = float(features["row_mask"].shape[0])
+            weight = metrics.get("loss_weight") or mtf.constant(mesh, rows)
+            unit = loss_scale * (1 / (hparams.batch_size * hparams.max_length))
+            dy, scale = unit * weight, unit * (earlier + weight)
+        collected = {}
+        for variable, grad in self._backward(metrics["loss"], dy).items():
+            total = None
+            if accumulates:
+                # It is zero between steps.
+                total = slot_variable(variable, "gradient_sum", grad.shape.dims, Role.SCRATCH)
+            collected[variable] = Collect(grad, variable, total, last).outputs
+        if last:
+            factor = scale and ratio(Mean(mtf.constant(mesh, 1.0), scale))
+            grads = {variable: grad for variable, (grad,) in collected.items()}
+            update = Update(
+                make_optimizer(hparams), grads, scalars, factor, self._target.bucket_bytes
+            )
+            metrics["gradient_norm"] = update.output
+        return metrics
+
+    def prefill(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
+        """Fills a cache from the inputs and the prompts. It is built before the other two."""
+        self.model(ModeKeys.PREDICT).start_decoding(features, mesh, entries)
+        return {}
+
+    def decode(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
+        return {"logits": self.model(ModeKeys.PREDICT).decoding_step(features, mesh, entries)}
+
+    def reorder(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
+        """Row i of a cache continues from row i + moves[i]."""
+        moves = self.model(ModeKeys.PREDICT).import_feature(mesh, features["moves"])
+        for name in entries.per_beam:
+            state.reorder(entries.variable(mesh, name), moves)
+        return {}

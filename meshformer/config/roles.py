@@ -1,0 +1,23 @@
+"""What a variable is for."""
+
+import enum
+
+
+class Role(str, enum.Enum):
+    """Saving, loading, averaging and exporting choose their variables by this alone."""
+
+    WEIGHT = "weight"
+    # Made with `trainable=False`, and never assigned to.
+    FROZEN_WEIGHT = "frozen_weight"
+    # What the model itself assigns to, such as a moving average.
+    MODEL_STATE = "model_state"
+    # Carried from each row of a batch to the same row of the next.
+    RECURRENT_STATE = "recurrent_state"
+    OPTIMIZER_SLOT = "optimizer_slot"
+    # A KV cache, or the sum of microbatches' gradients. Never saved.
+    SCRATCH = "scratch"
+
+    @property
+    def defines_model(self) -> bool:
+        """Whether evaluation, decoding and an export need it, and not only further training."""
+        return self in (Role.WEIGHT, Role.FROZEN_WEIGHT, Role.MODEL_STATE)

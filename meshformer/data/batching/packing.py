@@ -1,0 +1,104 @@
+"""Which pairs share a row."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from meshformer.data.store.cache import locked, make_once
+from meshformer.data.store.splits import PairSplit
+from meshformer.data.store.token_files import map_array
+
+logger = logging.getLogger(__name__)
+
+# A row is filled from among this many neighbouring pairs.
+_WINDOW = 2048
+
+
+class PackedRows:
+    """The pairs of each training row. The plan is stored beside the tokens, and mapped."""
+
+    def __init__(self, split: PairSplit, max_length: int) -> None:
+        name = f"rows-{max_length}-{split.fingerprint[:12]}"
+        if (split.folder / name).is_dir() or os.access(split.folder, os.W_OK):
+            self._open(split.folder / name, split, max_length)
+        else:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+                self._open(Path(scratch, name), split, max_length)
+
+    def _open(self, folder: Path, split: PairSplit, max_length: int) -> None:
+        with locked(folder.parent):
+            make_once(folder, lambda partial: _write_plan(partial, split, max_length))
+            self._pairs = map_array(folder / "pairs.bin", "<i8")
+            self._offsets = map_array(folder / "offsets.bin", "<i8")
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, row: int) -> list[int]:
+        return self._pairs[self._offsets[row] : self._offsets[row + 1]].tolist()
+
+
+def rows_in_order(split: PairSplit, max_length: int) -> Iterator[list[int]]:
+    """Consecutive pairs, as many to a row as fit."""
+    row: list[int] = []
+    inputs_used = targets_used = 0
+    lengths = (pair for block in split.lengths(_WINDOW) for pair in block.tolist())
+    for index, (inputs, targets) in enumerate(lengths):
+        if row and max(inputs_used + inputs, targets_used + targets) > max_length:
+            yield row
+            row, inputs_used, targets_used = [], 0, 0
+        row.append(index)
+        inputs_used, targets_used = inputs_used + inputs, targets_used + targets
+    if row:
+        yield row
+
+
+def _write_plan(folder: Path, split: PairSplit, max_length: int) -> None:
+    logger.info("Packing %s into rows of %d tokens.", split.name, max_length)
+    with open(folder / "pairs.bin", "wb") as pairs, open(folder / "offsets.bin", "wb") as offsets:
+        offsets.write(np.zeros(1, "<i8").data)
+        for number, lengths in enumerate(split.lengths(_WINDOW)):
+            rows = list(_tight_rows(np.minimum(lengths, max_length), max_length))
+            first = number * _WINDOW
+            pairs.write((first + np.concatenate(rows)).astype("<i8").data)
+            offsets.write((first + np.cumsum([len(row) for row in rows])).astype("<i8").data)
+
+
+def _tight_rows(lengths: np.ndarray, max_length: int) -> Iterator[list[int]]:
+    """Takes pairs as they come while a typical one would still fit, then the best fits.
+
+    Sorting by length packs as well, but gives rows of only long or only short pairs.
+    """
+    sizes = lengths.tolist()
+    inputs, targets = lengths.T.copy()
+    # A pair's worth is the room that it fills, and 0 once it is in a row.
+    worth = inputs + targets
+    inputs_reserve, targets_reserve = np.quantile(lengths, 0.25, axis=0).tolist()
+    waiting = 0
+
+    def next_pair(inputs_room: int, targets_room: int) -> int | None:
+        if (
+            sizes[waiting][0] + inputs_reserve <= inputs_room
+            and sizes[waiting][1] + targets_reserve <= targets_room
+        ):
+            return waiting
+        fitting = worth * ((inputs <= inputs_room) & (targets <= targets_room))
+        best = int(fitting.argmax())
+        return best if fitting[best] else None
+
+    while waiting < len(sizes):
+        row: list[int] = []
+        inputs_room = targets_room = max_length
+        pair: int | None = waiting
+        while pair is not None:
+            row.append(pair)
+            worth[pair] = 0
+            inputs_room, targets_room = inputs_room - sizes[pair][0], targets_room - sizes[pair][1]
+            while waiting < len(sizes) and not worth[waiting]:
+                waiting += 1
+            pair = next_pair(inputs_room, targets_room) if waiting < len(sizes) else None
+        yield row

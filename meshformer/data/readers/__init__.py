@@ -1,0 +1,1 @@
+"""Examples from users' files and from the web."""

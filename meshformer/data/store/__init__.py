@@ -1,0 +1,1 @@
+"""Tokenised data on disk, made once and found again."""

@@ -1,0 +1,131 @@
+"""One split of a problem: its checked samples, and the folder for what is made from them."""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshformer.config.errors import MeshformerError
+from meshformer.config.files import read_json, write_json
+from meshformer.data.problem import DatasetSplit, EncodedProblem, Problem, Sample
+from meshformer.data.readers.own_files import MissingFilesError
+from meshformer.data.store.cache import digest, locked
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_STAMP_FILE = "source.json"
+_SEGMENT_LENGTH = 2**14
+_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class TextSource:
+    """`name` is for messages. `identity` is all that tells this source from others."""
+
+    name: str
+    identity: object
+    problem: Problem
+    split: DatasetSplit
+    data_dir: Path
+    tmp_dir: Path
+
+    @property
+    def folder(self) -> Path:
+        label = re.sub(r"[^\w.-]+", "_", os.path.basename(self.name), flags=re.ASCII)[:60]
+        return self.data_dir / f"{label.strip('._')}-{digest(FORMAT_VERSION, self.identity)[:12]}"
+
+    def stamp(self) -> str | None:
+        """Changes when the samples may have. None if the files are gone but a copy was prepared."""
+        try:
+            files = [(path, os.stat(path)) for path in self.problem.source_files()]
+        except (MissingFilesError, FileNotFoundError) as error:
+            if any(self.folder.glob("tokens-*/index.json")):
+                return None
+            if isinstance(error, MissingFilesError):
+                raise
+            raise MeshformerError(f"{self.name} needs {error.filename}, which is gone.") from error
+        # ctime also shows the edits that keep or restore a file's mtime.
+        states = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in files]
+        return digest(self.problem.revision(), states)
+
+    @contextlib.contextmanager
+    def up_to_date_folder(self) -> Iterator[Path]:
+        """The folder, locked, and emptied first if the source has changed."""
+        if isinstance(self.problem, EncodedProblem):
+            self.problem.generate(self.split, self.tmp_dir)
+        stamp, stamp_file = self.stamp(), self.folder / _STAMP_FILE
+        with locked(self.folder):
+            known = read_json(stamp_file, FORMAT_VERSION) if stamp_file.exists() else {}
+            if stamp is None:
+                logger.warning("%s is gone. Using its prepared copy in %s.", self.name, self.folder)
+            elif stamp != known.get("stamp"):
+                if known:
+                    logger.info("%s has changed since it was prepared.", self.name)
+                try:
+                    for stale in filter(Path.is_dir, list(self.folder.iterdir())):
+                        shutil.rmtree(stale)
+                    write_json(stamp_file, {"name": self.name, "stamp": stamp}, FORMAT_VERSION)
+                except OSError as error:
+                    raise MeshformerError(
+                        f"cannot write {self.folder}: {error.strerror}. Choose another --data_dir."
+                    ) from error
+            yield self.folder
+
+    def pairs(self) -> Iterator[tuple[str, str]]:
+        for number, sample in self._samples():
+            inputs, targets = sample.get("inputs"), sample.get("targets")
+            if not isinstance(inputs, str) or not isinstance(targets, str):
+                raise self._bad_sample(number, sample)
+            yield inputs, targets
+
+    def documents(self) -> Iterator[Iterator[str]]:
+        """Each document in segments that are short enough to tokenise at once."""
+        for number, sample in self._samples():
+            text = sample.get("targets")
+            if not isinstance(text, Iterable) or isinstance(text, bytes):
+                raise self._bad_sample(number, sample)
+            yield segments([text] if isinstance(text, str) else self._pieces(number, sample, text))
+
+    def _pieces(self, number: int, sample: Sample, pieces: Iterable[object]) -> Iterator[str]:
+        for piece in pieces:
+            if not isinstance(piece, str):
+                raise self._bad_sample(number, sample)
+            yield piece
+
+    def _samples(self) -> Iterator[tuple[int, Sample]]:
+        with contextlib.suppress(OSError):  # Only a problem that downloads needs the folder.
+            self.tmp_dir.mkdir(parents=True, exist_ok=True)
+        samples = self.problem.generate_samples(str(self.data_dir), str(self.tmp_dir), self.split)
+        for number, sample in enumerate(samples or (), 1):
+            if not isinstance(sample, Mapping):
+                raise self._bad_sample(number, sample)
+            yield number, sample
+
+    def _bad_sample(self, number: int, sample: object) -> MeshformerError:
+        remedy = '{"targets": text}.'
+        if self.problem.has_inputs:
+            remedy = '{"inputs": text, "targets": text}, or the class must set has_inputs = False.'
+        return MeshformerError(
+            f"sample {number} of {self.name} is {sample!r:.100}. generate_samples must yield "
+            + remedy
+        )
+
+
+def segments(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text, cut at ends of words, in places that do not depend on how it arrived."""
+    text = ""
+    for piece in pieces:
+        text, start = text + piece, 0
+        while len(text) - start > _SEGMENT_LENGTH:
+            words = _LAST_WORD_END.match(text, start, start + _SEGMENT_LENGTH)
+            end = words.end() if words else start + _SEGMENT_LENGTH
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text

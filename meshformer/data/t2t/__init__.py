@@ -1,0 +1,1 @@
+"""Tensor2Tensor's problems, records and vocabularies."""

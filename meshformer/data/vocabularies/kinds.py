@@ -1,0 +1,113 @@
+"""Vocabularies by what --vocab says, and by the kind that a folder records."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from meshformer.config.errors import MeshformerError
+from meshformer.config.files import read_json
+from meshformer.config.problem_hparams import MAX_VOCAB_SIZE
+from meshformer.data.t2t.vocabulary import SubwordVocabulary, WordVocabulary
+from meshformer.data.vocabularies.base import (
+    FILE_NAME,
+    FORMAT_VERSION,
+    ByteVocabulary,
+    CharVocabulary,
+    Vocabulary,
+)
+from meshformer.data.vocabularies.tokenizer import TokenizerVocabulary
+
+KINDS: dict[str, type[Vocabulary]] = {
+    "bytes": ByteVocabulary,
+    "chars": CharVocabulary,
+    "tokenizer": TokenizerVocabulary,
+    "subwords": SubwordVocabulary,
+    "tokens": WordVocabulary,
+}
+
+# BPE holds every distinct word in memory, so a larger corpus is sampled.
+_BPE_SAMPLE_CHARACTERS = 2**25
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.subwords)")
+
+
+def is_learned(spec: str) -> bool:
+    """Whether the vocabulary depends on the training text."""
+    return spec == "chars" or spec.startswith("bpe:")
+
+
+def is_path(spec: str) -> bool:
+    return spec != "bytes" and not is_learned(spec) and os.path.exists(spec)
+
+
+def check_vocabulary_spec(spec: str) -> None:
+    if spec.startswith("bpe:"):
+        _bpe_size(spec)
+    elif spec not in ("bytes", "chars") and not is_path(spec) and not _HUB_NAME.fullmatch(spec):
+        raise MeshformerError(
+            f"--vocab={spec} is no kind of vocabulary and no file. Use bytes, chars, bpe:N (such "
+            "as bpe:8000), the path of a tokenizer.json or a .subwords file, or a hub name with "
+            "its owner (such as google-t5/t5-small)."
+        )
+
+
+def make_vocabulary(spec: str, examples: Iterable[Sequence[str]] = ()) -> Vocabulary:
+    """The vocabulary that `spec` names. `chars` and `bpe:N` learn from each example's texts."""
+    check_vocabulary_spec(spec)
+    if spec == "bytes":
+        return ByteVocabulary()
+    if spec == "chars":
+        return CharVocabulary.learn(text for texts in examples for text in texts)
+    if spec.startswith("bpe:"):
+        sample = _even_sample(examples, _BPE_SAMPLE_CHARACTERS)
+        return TokenizerVocabulary.learn_bpe(sample, _bpe_size(spec))
+    if is_path(spec) and spec.endswith(".subwords"):
+        return SubwordVocabulary.from_path(spec)
+    if is_path(spec):
+        return load_vocabulary(spec) or TokenizerVocabulary.from_path(spec)
+    return TokenizerVocabulary.from_hub(spec)
+
+
+def load_vocabulary(folder: str | Path) -> Vocabulary | None:
+    """The vocabulary that was saved in a folder, or None if it holds none."""
+    path = Path(folder, FILE_NAME)
+    if not path.is_file():
+        return None
+    settings = read_json(path, FORMAT_VERSION)
+    kind = str(settings.get("kind"))
+    if kind not in KINDS:
+        raise MeshformerError(
+            f"{path} holds a vocabulary of kind {kind!r}, which this release does not know. "
+            "Upgrade meshformer."
+        )
+    try:
+        return KINDS[kind].restore(settings, path.parent)
+    except (KeyError, TypeError, ValueError, OSError) as error:
+        raise MeshformerError(
+            f"the vocabulary in {folder} is damaged ({error}). Restore it from a copy."
+        ) from error
+
+
+def _bpe_size(spec: str) -> int:
+    digits = spec.removeprefix("bpe:")
+    size = int(digits) if re.fullmatch(r"[0-9]{1,9}", digits) else 0
+    if not ByteVocabulary.size <= size <= MAX_VOCAB_SIZE:
+        raise MeshformerError(
+            f"--vocab={spec} needs a size from {ByteVocabulary.size} (the bytes, padding and the "
+            f"end token) to {MAX_VOCAB_SIZE:,}, such as bpe:8000."
+        )
+    return size
+
+
+def _even_sample(examples: Iterable[Sequence[str]], max_characters: int) -> list[str]:
+    """The texts of every 2^k-th example, for the smallest k that keeps within the limit."""
+    kept: list[Sequence[str]] = []
+    stride, characters = 1, 0
+    for index, texts in enumerate(examples):
+        if index % stride == 0:
+            kept.append(texts)
+            characters += sum(map(len, texts))
+            if characters > max_characters:
+                kept, stride = kept[::2], stride * 2
+                characters = sum(len(text) for texts in kept for text in texts)
+    return [text for texts in kept for text in texts]

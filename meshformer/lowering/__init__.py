@@ -1,1 +1,0 @@
-"""From a Mesh TensorFlow graph to a function that runs on devices."""

@@ -1,0 +1,182 @@
+"""Equal blocks as one loop, so that a deep stack is built and compiled as one block.
+
+The graph stays flat. It holds the first block between a `Begin` and an `End`, and each tensor that
+crosses that border passes through an operation that says how. The gradient of each such operation
+is another, so `mtf.gradients` builds the backward loop as if the block ran once.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshformer.compat import mtf, rewire, tf
+from meshformer.config.errors import MeshformerError
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, like
+from meshformer.ops.graph import graph_state
+from meshformer.ops.reshaping import unstack
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The variable scopes of the layers of each block, such as (("att_0", "drd_1"), ...)."""
+
+    scopes: tuple[tuple[str, ...], ...]
+
+    def __len__(self) -> int:
+        return len(self.scopes)
+
+    def names(self, name: str) -> list[str]:
+        """What a name from the first block is in each block."""
+        pattern = "|".join(map(re.escape, self.scopes[0]))
+        if not (found := re.search(rf"(?<![^/])({pattern})(?![^/#])", name)):
+            return [name] * len(self)
+        layer = self.scopes[0].index(found[1])
+        return [name[: found.start()] + own[layer] + name[found.end() :] for own in self.scopes]
+
+
+def blocks_of(variable: mtf.Variable) -> Blocks | None:
+    """Those for which a variable stands, if it was made in a loop."""
+    return getattr(getattr(variable, "owner", variable), "blocks", None)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """The lowering of a tensor that has a value for each block, on a first axis of its own."""
+
+    value: LaidOut
+
+    @property
+    def slice_shape(self) -> list[int]:
+        return self.value.slice_shape[1:]
+
+
+class Border(Op):
+    """An operation at the edge of a loop."""
+
+    def __init__(self, x: mtf.Tensor, blocks: Blocks, dims: Dims | None = None) -> None:
+        name = type(self).__name__.strip("_").lower()
+        super().__init__(name, [x], [like(x) if dims is None else (dims, x.dtype)])
+        self.blocks = blocks
+
+
+class Begin(Border):
+    """The tensor that each block gets from the one before it; if `reverse`, after it."""
+
+    reverse = False
+
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return [End(dy, self.blocks).output]
+
+
+class End(Border):
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        begin = Begin(dy, self.blocks)
+        begin.reverse = True
+        return [begin.output]
+
+
+class _Shared(Border):
+    """Before a loop: a tensor that all blocks read."""
+
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return [Sum(dy, self.blocks).output]
+
+    def compute(self, on: Devices, x: LaidOut) -> LaidOut:
+        return x
+
+
+class Sum(Border):
+    """After a loop: the sum of a tensor over the blocks, which the loop itself takes."""
+
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return [_Shared(dy, self.blocks).output]
+
+
+class _Cut(Border):
+    """Before a loop: each block's equal part of a tensor's first dimension."""
+
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return [_Joined(dy, self.blocks, self.inputs[0].shape.dims).output]
+
+    def compute(self, on: Devices, x: LaidOut) -> LaidOut:
+        shape = [len(self.blocks), *on.impl.slice_shape(self.output.shape)]
+        return Stacked(on.map(tf.reshape, x, shape))
+
+
+class _Joined(Border):
+    """After a loop: each block's value of a tensor, one after the other."""
+
+    def compute(self, on: Devices, x: Stacked) -> LaidOut:
+        return on.map(tf.reshape, x.value, on.impl.slice_shape(self.output.shape))
+
+
+def each_block(x: mtf.Tensor, blocks: Blocks) -> list[mtf.Tensor]:
+    """After a loop: the values that a tensor had in it. No gradient passes through them."""
+    return unstack(_Joined(x, blocks, [mtf.Dimension("blocks", len(blocks)), *x.shape]).output)
+
+
+def _differs_by_block(op: mtf.Operation) -> bool:
+    # A model that runs its stack twice finds the variables of the first loop.
+    return isinstance(op, _Cut) or (isinstance(op, mtf.Variable) and bool(blocks_of(op)))
+
+
+class LayerLoop:
+    """Builds one loop."""
+
+    def __init__(self, blocks: Blocks, mesh: mtf.Mesh) -> None:
+        self.blocks, self._mesh = blocks, mesh
+        self._operations = mesh.graph.operations
+        self._start = len(self._operations)
+
+    @contextlib.contextmanager
+    def _before_loop(self) -> Iterator[None]:
+        count = len(self._operations)
+        yield
+        made, self._operations[count:] = self._operations[count:], []
+        self._operations[self._start : self._start] = made
+        self._start += len(made)
+
+    def part(self, x: mtf.Tensor) -> mtf.Tensor:
+        """In the body: this block's part of the first dimension of a tensor from outside."""
+        first, *rest = x.shape.dims
+        with self._before_loop():
+            part = mtf.Dimension(first.name, first.size // len(self.blocks))
+            return _Cut(x, self.blocks, [part, *rest]).output
+
+    def constant(self, values: Sequence[int]) -> mtf.Tensor:
+        """In the body: this block's uint32."""
+        with self._before_loop():
+            array = np.array(values, np.uint32)
+            table = mtf.import_tf_tensor(self._mesh, array, [("blocks", len(array))])
+            return _Cut(table, self.blocks, []).output
+
+    def _check(self, op: mtf.Operation) -> None:
+        is_tied = isinstance(op, mtf.Variable) and len(set(self.blocks.names(op.name))) == 1
+        if is_tied or isinstance(op, mtf.RandomOperation):
+            what = "a variable outside its own scope" if is_tied else "one draw for every depth"
+            raise MeshformerError(
+                f"{op.name} is {what}, so its layer cannot run in a loop. Take "
+                "@mf.layers.repeatable off that layer, or set scan_layers=false."
+            )
+
+    def run(self, body: Callable[[mtf.Tensor], mtf.Tensor], x: mtf.Tensor) -> mtf.Tensor:
+        """`x = body(x)` for each block. Each variable that `body` makes is one for each block."""
+        state = graph_state(self._mesh.graph)
+        state.loop = self
+        end = End(body(Begin(x, self.blocks).output), self.blocks)
+        state.loop = None
+        inside = self._operations[self._start :]
+        known = {y: y for op in inside for y in op.outputs}
+        for op in inside[1:]:
+            self._check(op)
+            if isinstance(op, mtf.Variable):
+                op.blocks = self.blocks
+            for y in op.inputs:
+                if y not in known and not _differs_by_block(y.operation):
+                    with self._before_loop():
+                        known[y] = _Shared(y, self.blocks).output
+            rewire(op, [known.get(y, y) for y in op.inputs])
+        return end.output

@@ -1,0 +1,119 @@
+"""The one interface behind which programs run."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshformer.config.errors import MeshformerError
+from meshformer.config.mesh import Region
+from meshformer.program.cluster import Cluster
+from meshformer.program.program import Program, VariableSpec
+from meshformer.program.target import Target
+
+# A feed to outputs, which stay on the device until `float` or `np.asarray` reads them.
+Executable = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
+ReadRegion = Callable[[Region], np.ndarray]
+
+
+class Variable(abc.ABC):
+    """A variable as its slices on this process's devices.
+
+    It takes no memory until it is first used or assigned, so loading never draws initial values.
+    """
+
+    def __init__(self, spec: VariableSpec, devices: list[int], seed: int) -> None:
+        self.spec, self.exists = spec, False
+        self._devices, self._seed = devices, seed
+
+    @abc.abstractmethod
+    def _write(self, device: int, value: np.ndarray) -> None: ...
+
+    @abc.abstractmethod
+    def _read(self, device: int) -> np.ndarray:
+        """A device's slice, which later steps leave as it is."""
+
+    def assign(self, read: ReadRegion) -> None:
+        """Sets each local slice to `read(its region)`, a slice at a time."""
+        holders: dict[str, list[int]] = {}
+        for device in self._devices:
+            holders.setdefault(str(self.spec.partition.region(device)), []).append(device)
+        for devices in holders.values():
+            value = np.asarray(read(self.spec.partition.region(devices[0])), self.spec.dtype)
+            for device in devices:
+                self._write(device, value)
+        self.exists = True
+
+    def reset(self) -> None:
+        self.assign(lambda region: self.spec.initializer.slice(region, self._seed))
+
+    def create(self) -> None:
+        if not self.exists:
+            self.reset()
+
+    def slices(self) -> Iterator[tuple[Region, np.ndarray]]:
+        """The local slices that no device before them holds too."""
+        self.create()
+        for device in self._devices:
+            if self.spec.partition.is_first_copy(device):
+                yield self.spec.partition.region(device), self._read(device)
+
+
+class Backend(abc.ABC):
+    """A mesh's devices, the variables that they hold, and the means to run programs on them."""
+
+    target: Target
+    cluster: Cluster
+    # This process's devices, by their number in the mesh.
+    devices: list[int]
+    # What one of them is, such as "NVIDIA H100" or "logical CPU device".
+    device_kind: str
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.variables: dict[str, Variable] = {}
+
+    @abc.abstractmethod
+    def _variable(self, spec: VariableSpec) -> Variable: ...
+
+    @abc.abstractmethod
+    def _executable(self, program: Program) -> Executable: ...
+
+    @abc.abstractmethod
+    def whole(self, name: str) -> np.ndarray:
+        """A copy of a variable, put together from its slices. All workers must call this."""
+
+    @abc.abstractmethod
+    def profile(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
+        """Writes a trace of the steps inside it, for TensorBoard."""
+
+    def declare(self, specs: Mapping[str, VariableSpec]) -> None:
+        for name, spec in specs.items():
+            if name in self.variables and (known := self.variables[name].spec).shape != spec.shape:
+                raise MeshformerError(
+                    f"this batch would give {name} the shape {spec.shape}, but earlier ones gave "
+                    f"it {known.shape}."
+                )
+        self.variables |= {
+            name: self._variable(spec) for name, spec in specs.items() if name not in self.variables
+        }
+
+    def load(self, program: Program) -> Executable:
+        self.declare(program.variables)
+        return self._executable(program)
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Their memory is freed once no executable uses them."""
+        for name in names:
+            self.variables.pop(name, None)
+
+    def _local_parts(self, name: str) -> np.ndarray:
+        """A variable with zeros where other workers hold it."""
+        variable = self.variables[name]
+        whole = np.zeros(variable.spec.shape, variable.spec.dtype)
+        for region, value in variable.slices():
+            whole[region] = value
+        return whole

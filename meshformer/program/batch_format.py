@@ -1,0 +1,87 @@
+"""The half of a model that runs on the host: what its batches hold, and how they are padded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
+from meshformer.config.mesh import Dim
+from meshformer.config.modes import ModeKeys
+from meshformer.config.problem_hparams import ProblemHParams
+
+Batch = dict[str, np.ndarray]
+
+SAMPLE_WEIGHT = "sample_weight"
+
+
+def padded(array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    """With zeros at the end of the axes after the first, where they are shorter than `sizes`."""
+    missing = [max(0, size - own) for size, own in zip(sizes, array.shape[1:], strict=False)]
+    missing += [0] * (array.ndim - 1 - len(missing))
+    return np.pad(array, [(0, n) for n in [0, *missing]]) if any(missing) else array
+
+
+class BatchFormat:
+    """The base of `MtfModel`. A precompiled run has this much of the model, and no more."""
+
+    # Features of [batch, length, ...]. They are padded to one of a few lengths, so that few steps
+    # are traced, and each comes with a float `NAME_mask` that is 0.0 for padding.
+    sequence_features: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        hparams: HParams,
+        mode: ModeKeys | str = ModeKeys.TRAIN,
+        problem_hparams: ProblemHParams | None = None,
+    ) -> None:
+        self.hparams = hparams
+        self.mode = ModeKeys(mode)
+        self.problem_hparams = problem_hparams or hparams.problem_hparams
+
+    @property
+    def sides(self) -> list[str]:
+        """The features that `x` and `y` stand for."""
+        return ["inputs", "targets"]
+
+    def example_batch(self) -> Batch | None:
+        """One row of a typical batch. Without it, weights are made when the first batch comes."""
+        return None
+
+    def prepare_batch(self, batch: Batch, lengths: Sequence[int]) -> Batch:
+        """Checks a batch before it reaches a device, and pads it to one of a few `lengths`."""
+        names = [name for name in self.sequence_features if name in batch]
+        batch = dict(batch)
+        for name in names:
+            shape = batch[name].shape[:2]
+            if len(shape) < 2 or shape[1] > lengths[-1]:
+                raise MeshformerError(
+                    f"{name} must be [rows, length, ...] with a length of at most max_length "
+                    f"({lengths[-1]}), and has the shape {batch[name].shape}."
+                )
+            mask = batch.get(f"{name}_mask", np.ones(shape))
+            if mask.shape != shape:
+                raise MeshformerError(f"{name}_mask has the shape {mask.shape}, and not {shape}.")
+            batch[f"{name}_mask"] = (mask != 0).astype(np.float32)
+        longest = max((batch[name].shape[1] for name in names), default=0)
+        length = next(length for length in lengths if length >= longest)
+        names += [f"{name}_mask" for name in names] + [SAMPLE_WEIGHT] * ("targets" in names)
+        return {name: padded(x, [length]) if name in names else x for name, x in batch.items()}
+
+    def finish_predictions(self, outputs: np.ndarray, batch: Batch) -> np.ndarray:
+        """Takes off what `prepare_batch` added. Where targets are a sequence, so is the output."""
+        if "targets" not in self.sequence_features:
+            return outputs
+        lengths = [batch[n].shape[1] for n in ("targets", *self.sequence_features) if n in batch]
+        return outputs[:, : lengths[0]] if lengths else outputs
+
+    def batch_axes(self, rows: int) -> list[Dim]:
+        outer = self.hparams.outer_batch_size
+        if not outer:
+            return [("batch", rows)]
+        if rows % outer:
+            raise MeshformerError(
+                f"outer_batch_size ({outer}) does not divide the batch of {rows} rows. "
+                f"Make batch_size a multiple of {outer}."
+            )
+        return [("outer_batch", outer), ("inner_batch", rows // outer)]

@@ -1,0 +1,47 @@
+"""The processes of a run, and the small messages that they exchange between steps."""
+
+from typing import Any
+
+import numpy as np
+
+from meshformer.config.errors import MeshformerError
+
+
+class Cluster:
+    """One process alone, and the base of several. Each calls the same methods in the same order."""
+
+    index, size = 0, 1
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def exchange(self, document: Any) -> list[Any]:
+        """Every worker's JSON document. No worker returns before all have called."""
+        return [document]
+
+    def gather(self, *values: int) -> np.ndarray:
+        """Every worker's values, as [workers, values]."""
+        return np.array(self.exchange([int(value) for value in values]), np.int64)
+
+    def barrier(self) -> None:
+        self.gather(0)
+
+    def leave(self) -> None:
+        """Waits for all workers, after which any may exit without alarming the rest."""
+
+    def require_agreement(self, settings: dict[str, Any]) -> None:
+        chief, *others = self.exchange(settings)
+        for worker, other in enumerate(others, 1):
+            differences = [
+                f"{name} is {chief.get(name)!r} on worker 0 "
+                f"and {other.get(name)!r} on worker {worker}"
+                for name in sorted(chief.keys() | other.keys())
+                if chief.get(name) != other.get(name)
+            ]
+            if differences:
+                self.leave()
+                raise MeshformerError(
+                    f"the workers disagree: {'; '.join(differences)}.\n"
+                    "Give every worker the same flags and the same data."
+                )

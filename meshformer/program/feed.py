@@ -1,0 +1,68 @@
+"""From a batch to the arrays that a step is fed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from meshformer.config.errors import MeshformerError
+from meshformer.program.batch_format import Batch
+from meshformer.program.hashing import seed_key
+
+# What every model gets beside a batch's own features.
+ADDED_FEATURES = ("row_mask", "row_index", "step_seed")
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """Models compute in 32 bits. Integers that need more keep them."""
+    if array.dtype.kind == "f":
+        return array.astype(np.float32, copy=False)
+    if array.dtype.kind in "iu" and array.dtype != np.int32:
+        fits = np.array_equal(narrow := array.astype(np.int32), array)
+        return narrow if fits else array
+    return array
+
+
+def as_arrays(batch: Any) -> Batch:
+    """A mapping of features as NumPy arrays with equally many rows."""
+    if not isinstance(batch, Mapping) or not batch:
+        raise MeshformerError(
+            f'a batch is a dict of arrays such as {{"targets": ids}}, not {type(batch).__name__}.'
+        )
+    arrays = {}
+    for name, value in batch.items():
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            raise MeshformerError(f"the rows of {name} differ in length. Pad them.") from None
+        if array.dtype.kind not in "biuf" or not array.ndim or not len(array):
+            raise MeshformerError(
+                f"{name} must be numbers with at least one row, and is {array.dtype} of the shape "
+                f"{array.shape}."
+            )
+        arrays[name] = _narrowed(array)
+    if len({len(array) for array in arrays.values()}) > 1:
+        rows = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
+        raise MeshformerError(f"the features differ in their number of rows: {rows}.")
+    return arrays
+
+
+def row_count(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def make_feed(batch: Batch, rows: int, seed: int = 0, step: int = 0, repeat: bool = False) -> Batch:
+    """A prepared batch, filled up to `rows` with zeros or, if `repeat`, with its last row."""
+    real = row_count(batch)
+
+    def filled(array: np.ndarray) -> np.ndarray:
+        widths = [(0, rows - real)] + [(0, 0)] * (array.ndim - 1)
+        return np.pad(array, widths, "edge") if repeat else np.pad(array, widths)
+
+    if real < rows:
+        batch = {name: filled(array) for name, array in batch.items()}
+    return batch | {
+        "row_mask": (np.arange(rows) < real).astype(np.float32),
+        "row_index": np.arange(rows, dtype=np.int32),
+        "step_seed": np.full(rows, seed_key(seed, step), np.uint32).view(np.int32),
+    }

@@ -1,0 +1,164 @@
+"""A compiled step, and the description of the model that it belongs to."""
+
+import enum
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from meshformer.config.mesh import Partition
+from meshformer.config.modes import ModeKeys
+from meshformer.config.roles import Role
+from meshformer.program.batch_format import Batch, BatchFormat
+from meshformer.program.initializers import Initializer
+from meshformer.program.shapes import BatchShapes
+
+# Begins the name of each custom call in StableHLO that the back end replaces.
+HOLE_PREFIX = "meshformer."
+# The name, shape and type of each feature that a step is fed.
+Signature = tuple[tuple[str, tuple[int, ...], str], ...]
+
+
+def signature_of(feed: Mapping[str, np.ndarray]) -> Signature:
+    return tuple((name, feed[name].shape, feed[name].dtype.str) for name in sorted(feed))
+
+
+class Stack(NamedTuple):
+    """A variable's place in the one array that holds it for all the blocks of a loop."""
+
+    name: str
+    position: int
+    size: int
+
+
+@dataclass(frozen=True)
+class VariableSpec:
+    """`owner` names the weight that an optimizer slot or a gradient sum belongs to."""
+
+    name: str
+    role: Role
+    partition: Partition
+    dtype: np.dtype
+    initializer: Initializer
+    owner: str | None = None
+    stack: Stack | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.partition.shape
+
+    @property
+    def slice_bytes(self) -> int:
+        return math.prod(self.partition.slice_shape) * self.dtype.itemsize
+
+    @property
+    def array(self) -> str:
+        """The name of the array that holds it."""
+        return self.stack.name if self.stack else self.name
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        """The axes of that array before the variable's own."""
+        return (self.stack.size,) if self.stack else ()
+
+
+def by_array(variables: Iterable[VariableSpec]) -> dict[str, VariableSpec]:
+    """The first variable of each array. Those of one stack differ only in name and values."""
+    arrays: dict[str, VariableSpec] = {}
+    for spec in variables:
+        arrays.setdefault(spec.array, spec)
+    return arrays
+
+
+class Transfer(NamedTuple):
+    """One collective, with the bytes that each device puts in."""
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """What each device runs in a step. `code` is a TensorFlow function, or StableHLO as text.
+
+    It takes the device's number, the features of `signature`, and the arrays that hold
+    `variables`. It gives `outputs`, each whole on every device. A TensorFlow function changes
+    variables in place; StableHLO also gives the new values of the arrays in `updated`.
+    """
+
+    code: Any
+    signature: Signature
+    variables: dict[str, VariableSpec]
+    outputs: list[str]
+    updated: list[str]
+    # Of matrix products, on the whole mesh.
+    flops: int
+    traffic: list[Transfer]
+    # Whether the order of operations saves memory, so that TensorFlow may not change it.
+    preserve_order: bool = False
+
+    @property
+    def read(self) -> list[str]:
+        """The arrays that are not among the `updated`."""
+        return [name for name in by_array(self.variables.values()) if name not in self.updated]
+
+
+class CacheShape(NamedTuple):
+    """A KV cache, by the batch that it serves."""
+
+    rows: int
+    input_length: int
+    length: int
+
+    @property
+    def prefix(self) -> str:
+        return f"cache/{self.rows}x{self.input_length}x{self.length}"
+
+
+class Step(NamedTuple):
+    """A kind of step, named as the method of `StepBuilder` that builds it.
+
+    `prefill`, `decode` and `reorder` work on a `cache`.
+    """
+
+    kind: str
+    cache: CacheShape | None = None
+
+
+class LossForm(enum.Enum):
+    """What a model's loss looks like, which decides how a short batch can be filled."""
+
+    # The trainer masks it. The filling repeats a real row, since zeros might give NaN.
+    FOR_EACH_ROW = "for_each_row"
+    # A scalar with a `loss_weight`, for which rows of zeros count as nothing.
+    MASKED = "masked"
+    # A scalar of which nothing is known, so no filling is safe. A short batch stays short.
+    OPAQUE = "opaque"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What a model's first graph shows. `loss_form` is None if that graph had no loss."""
+
+    variables: dict[str, VariableSpec]
+    dimensions: frozenset[str]
+    loss_form: LossForm | None
+
+
+class ProgramSource(Protocol):
+    """The compiler, or what it stored."""
+
+    shapes: BatchShapes
+
+    def batch_format(self, mode: ModeKeys) -> BatchFormat: ...
+
+    def model_spec(self, example: Batch, mode: ModeKeys, trusted: bool) -> ModelSpec:
+        """For batches like `example`, which for a prediction may lack what only the loss needs.
+
+        Some faults show only in the lowering, which is tried unless the batch is `trusted`.
+        """
+
+    def program(self, step: Step, signature: Signature) -> Program: ...

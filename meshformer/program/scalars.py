@@ -1,0 +1,47 @@
+"""The numbers of a training step that change from one to the next.
+
+They are worked out on the host and fed in, so one program serves a whole run. A step is skipped by
+a zero for each name that ends in `rate` and a one for each `decay`, so no device ever branches.
+"""
+
+import numpy as np
+
+from meshformer.config.hparams import HParams
+
+PREFIX = "settings/"
+
+
+def _adam(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
+    beta1, beta2 = hparams.optimizer_adam_beta1, hparams.optimizer_adam_beta2
+    correction = (1 - beta2 ** (updates + 1)) ** 0.5 / (1 - beta1 ** (updates + 1))
+    return {"rate": rate * correction, "m_decay": beta1, "v_decay": beta2}
+
+
+def _adamw(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
+    return _adam(hparams, rate, updates) | {"shrink_rate": rate * hparams.weight_decay}
+
+
+def _adafactor(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
+    if hparams.optimizer_adafactor_decay_type == "pow":
+        decay = 1 - (updates + 1) ** -hparams.optimizer_adafactor_memory_exponent
+    else:
+        beta2 = hparams.optimizer_adafactor_beta2
+        decay = beta2 * (1 - beta2**updates) / (1 - beta2 ** (updates + 1))
+    beta1 = hparams.optimizer_adafactor_beta1
+    return {"rate": rate, "v_decay": decay, "m_decay": beta1, "momentum_rate": 1.0}
+
+
+def _sgd(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
+    return {"rate": rate}
+
+
+_OPTIMIZERS = {"SGD": _sgd, "Adam": _adam, "AdamW": _adamw, "Adafactor": _adafactor}
+
+
+def step_scalars(
+    hparams: HParams, rate: float = 0, updates: int = 0, loss_scale: float = 1, earlier: float = 0
+) -> dict[str, np.ndarray]:
+    """After `updates` earlier ones. `earlier` is the loss weight of this step's microbatches."""
+    scalars = _OPTIMIZERS[hparams.optimizer](hparams, rate, updates)
+    scalars |= {"loss_scale": loss_scale, "earlier_weight": earlier}
+    return {PREFIX + name: np.array(x, np.float32) for name, x in scalars.items()}

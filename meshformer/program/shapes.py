@@ -1,0 +1,48 @@
+"""The shapes that a batch is padded to: few, since each is compiled, and all split by the mesh."""
+
+import dataclasses
+import math
+
+from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
+from meshformer.config.mesh import MeshSpec
+
+# Rows are padded to max_length, or a half, a quarter... of it, down to this many tokens.
+SHORTEST_LENGTH = 32
+_BATCH_DIMS = ("batch", "outer_batch", "inner_batch")
+
+
+def mesh_spec(hparams: HParams) -> MeshSpec:
+    """Memory heads are split with the heads, or replicated where there are too few."""
+    spec = MeshSpec.parse(hparams.mesh_shape, hparams.layout, hparams.storage_layout)
+    counts = [hparams.for_stack(stack).num_memory_heads for stack in ("encoder", "decoder")]
+    if "heads" in spec.layout and not any(count % spec.parts("heads") for count in counts):
+        spec.layout.setdefault("memory_heads", spec.layout["heads"])
+    return spec
+
+
+class BatchShapes:
+    """If `fixed`, as for stored programs, a batch has one shape whatever it holds."""
+
+    def __init__(self, hparams: HParams, fixed: bool = False) -> None:
+        self.fixed = fixed
+        self.mesh = mesh = mesh_spec(hparams)
+        if hparams.batch_size % hparams.num_microbatches:
+            raise MeshformerError(
+                f"num_microbatches ({hparams.num_microbatches}) does not divide batch_size "
+                f"({hparams.batch_size}). Change one of them."
+            )
+        outer = hparams.outer_batch_size
+        self.row_multiple = outer * mesh.parts("inner_batch") or mesh.parts("batch")
+        multiple = mesh.parts("length") * hparams.length_multiple()
+        self.lengths = [hparams.max_length]
+        least = math.inf if fixed else max(SHORTEST_LENGTH, 2 * multiple)
+        while (half := multiple * math.ceil(self.lengths[0] / 2 / multiple)) >= least:
+            self.lengths.insert(0, half)
+
+    def mesh_for(self, rows: int) -> MeshSpec:
+        """A batch that can be neither split nor filled up runs whole on every device."""
+        if rows % self.row_multiple == 0:
+            return self.mesh
+        layout = {dim: axis for dim, axis in self.mesh.layout.items() if dim not in _BATCH_DIMS}
+        return dataclasses.replace(self.mesh, layout=layout)

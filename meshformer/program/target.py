@@ -1,0 +1,49 @@
+"""What a program is compiled for."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+PLATFORMS = ("cpu", "gpu", "tpu")
+
+
+class Tiling(NamedTuple):
+    """How many logits, and how many attention scores, exist at a time, and in how few rows."""
+
+    loss_elements: int
+    loss_rows: int
+    attention_elements: int
+    attention_rows: int
+
+
+# Tiles stay in a core's cache, with enough rows for a matrix product at full speed.
+CACHE_TILING = Tiling(2**22, 256, 2**20, 128)
+# XLA compiles each tile anew, so there tiles only bound memory.
+_XLA_TILING = {
+    "cpu": Tiling(2**25, 256, 2**24, 128),
+    "gpu": Tiling(2**29, 1024, 2**28, 1024),
+    "tpu": Tiling(2**28, 1024, 2**27, 512),
+}
+# Gradients are all-reduced together up to this many bytes. Packing costs two copies, which pays
+# only for small tensors between the devices of one process, and for all between processes.
+_LOCAL_BUCKET_BYTES, _REMOTE_BUCKET_BYTES = 2**18, 2**25
+
+
+@dataclass(frozen=True)
+class Target:
+    mesh_impl: str = "simd"
+    platform: str = "cpu"
+    # Whether collectives cross processes.
+    is_remote: bool = False
+    # TensorFlow's name for each device of a placement mesh.
+    device_names: tuple[str, ...] = ()
+
+    @property
+    def tiling(self) -> Tiling:
+        return _XLA_TILING[self.platform] if self.mesh_impl == "xla" else CACHE_TILING
+
+    @property
+    def bucket_bytes(self) -> int:
+        if self.mesh_impl == "xla":
+            # XLA combines collectives itself.
+            return 0
+        return _REMOTE_BUCKET_BYTES if self.is_remote else _LOCAL_BUCKET_BYTES

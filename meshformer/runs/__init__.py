@@ -1,0 +1,1 @@
+"""The jobs of the command line, as functions: `mf.train` and its neighbours."""

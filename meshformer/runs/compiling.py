@@ -1,0 +1,135 @@
+"""Compiles a run's steps ahead of time, for machines that have JAX and no TensorFlow."""
+
+import itertools
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from meshformer.backends.accelerators import xla_platform
+from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.config.errors import MeshformerError, either
+from meshformer.config.hparams import HParams
+from meshformer.config.mesh import AUTO_LAYOUT, parse_mesh_shape
+from meshformer.config.modes import ModeKeys
+from meshformer.config.registry import HPARAMS, MODELS
+from meshformer.data import PreparedData
+from meshformer.decoding.generation import lines_in_a_batch
+from meshformer.decoding.options import DecodeOptions
+from meshformer.decoding.session import decoding_steps
+from meshformer.program import Signature, Step, Target
+from meshformer.program.shapes import BatchShapes
+from meshformer.program.stored import store_programs, user_code
+from meshformer.program.target import PLATFORMS
+from meshformer.program.token_format import TokenFormat
+from meshformer.runs.batches import evaluation_batches, training_batches
+from meshformer.runs.decoding import decode_options
+from meshformer.runs.flags import Overrides, TrainFlags, as_text
+from meshformer.runs.settings import checked_flags, set_up
+from meshformer.training.assembly import require_xla
+from meshformer.training.feeder import Feeder
+
+if TYPE_CHECKING:
+    from meshformer.compiler import Compiler
+
+log = logging.getLogger(__name__)
+
+# What `layout=auto` plans for, where the devices are on another machine.
+_HARDWARE = {"gpu": "a100", "tpu": "tpu_v4"}
+
+
+def _recording(hparams: HParams, read: set[str]) -> HParams:
+    """A copy that notes which hparams are read. Programs depend on those, and on no other."""
+
+    class Recording(HParams):
+        def __getattribute__(self, name: str) -> Any:
+            read.add(name)
+            return super().__getattribute__(name)
+
+    copy = hparams.copy()
+    object.__setattr__(copy, "__class__", Recording)
+    return copy
+
+
+def _steps(
+    compiler: "Compiler", feeder: Feeder, data: PreparedData, decode_hparams: str
+) -> list[tuple[Step, Signature]]:
+    """Those of `train`, `eval` and `decode`. Greedy decoding and sampling are always among them."""
+    hparams, model = compiler.hparams, feeder.formats[ModeKeys.PREDICT]
+    steps = feeder.steps(ModeKeys.TRAIN, training_batches(data.train, hparams, 0).get(0, [0]))
+    for batch in itertools.islice(evaluation_batches(data.eval, hparams, 1), 1):
+        steps += feeder.steps(ModeKeys.EVAL, batch)
+    if isinstance(model, TokenFormat) and model.has_decoder and hparams.decoder_type != "denoising":
+        options = decode_options(decode_hparams, model.has_encoder)
+        lines = lines_in_a_batch(compiler.shapes, options, 1)
+        for beams in sorted({1, options.beam_size}):
+            steps += decoding_steps(compiler, lines * beams, beams)
+    return steps
+
+
+def _platform(platform: str | None, topology: str | None) -> str:
+    if platform not in (None, *PLATFORMS):
+        raise MeshformerError(f"platform must be {either(PLATFORMS)}, not {platform!r}.")
+    if topology and platform not in (None, "tpu"):
+        raise MeshformerError(f"--topology describes TPUs, so it cannot go with {platform}.")
+    return "tpu" if topology else platform or xla_platform() or "cpu"
+
+
+def compile(
+    output_dir: str | Path | None = None,
+    *,
+    platform: str | None = None,
+    topology: str | None = None,
+    decode_hparams: Overrides = "",
+    **flags: Any,
+) -> dict[str, Any]:
+    """`meshformer compile`: writes the programs that `train` would need with the same flags.
+
+    With a `topology`, the report has the TPU compiler's verdict on the training step.
+    """
+    platform, decode_hparams = _platform(platform, topology), as_text(decode_hparams)
+    DecodeOptions().parse(decode_hparams)
+    given = checked_flags(TrainFlags.of(output_dir, flags | {"precompiled": False}))
+    settings, data, _ = set_up(given, RunFolder(given.output_dir))
+    hparams, model_class = settings.hparams, MODELS.get(settings.model)
+    require_xla(hparams)
+    if topology:
+        from meshformer.backends.xla.topology import Topology
+
+        pod = Topology(topology, parse_mesh_shape(hparams.mesh_shape))
+
+    from meshformer import planning
+    from meshformer.compat import hide_gpus
+    from meshformer.compiler import Compiler
+
+    hide_gpus()
+    if chose_layout := hparams.layout == AUTO_LAYOUT:
+        elsewhere = None if platform == xla_platform() else _HARDWARE.get(platform)
+        hparams.layout = planning.choose_layout(hparams, model_class, elsewhere)
+    read: set[str] = set()
+    compiler = Compiler(_recording(hparams, read), model_class, Target("xla", platform))
+    compiler.shapes = BatchShapes(compiler.hparams, fixed=True)
+    feeder, programs = Feeder(compiler.hparams, compiler), []
+    for step, signature in _steps(compiler, feeder, data, decode_hparams):
+        log.info(f"Compiling {step.kind}{f' for {step.cache.rows} rows' if step.cache else ''}.")
+        programs.append((step, compiler.program(step, signature)))
+
+    named = given.hparams_set if given.t2t_usr_dir else None
+    made_for = {
+        "platform": platform,
+        "model": settings.model,
+        "hparams": {name: value for name, value in hparams.values().items() if name in read},
+        "chose_layout": chose_layout,
+        "user_code": user_code(hparams, settings.model),
+        # The user's code may not import where the programs run.
+        "sets": {named: HPARAMS.get(named)().values()} if named else {},
+    }
+    assert feeder.example and feeder.model
+    model = feeder.formats[ModeKeys.TRAIN], feeder.example, feeder.model
+    folder = store_programs(given.programs(), made_for, model, programs, settings.seed)
+    report = {"platform": platform, "folder": str(folder), "steps": [s.kind for s, _ in programs]}
+    if topology:
+        log.info(f"Asking the TPU's compiler about {topology}.")
+        return report | pod.judge(
+            [p for step, p in programs if step.kind in ("train", "accumulate")]
+        )
+    return report

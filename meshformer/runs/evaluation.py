@@ -1,0 +1,115 @@
+"""Evaluates a run's checkpoints: one, or each as it appears."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.config.errors import MeshformerError, check_count
+from meshformer.data import DataSpec, Split, prepare_eval
+from meshformer.runs.batches import evaluation_batches
+from meshformer.runs.flags import NO_VOCABULARY, Overrides, TrainFlags, data_spec
+from meshformer.runs.opening import open_run
+from meshformer.training import loops
+from meshformer.training.callbacks import Callback, Callbacks, listed
+from meshformer.training.metrics import Logs
+from meshformer.training.reporting import MetricsLog, TensorBoard
+from meshformer.training.restoring import restore_newest
+from meshformer.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1
+
+
+def _split(trainer: Trainer, flags: DataSpec) -> Split:
+    problem, vocabulary = trainer.hparams.problem_hparams, trainer.vocabulary
+    if not problem or not vocabulary:
+        raise MeshformerError(f"{NO_VOCABULARY} Trainer.evaluate takes ids.")
+    spec = DataSpec.from_json(trainer.settings.data or {}).overridden_by(flags)
+    has_inputs = problem.has_inputs and trainer.hparams.transformer_type != "decoder"
+    split = prepare_eval(dataclasses.replace(spec, vocab=None), has_inputs, vocabulary)
+    trainer.backend.cluster.require_agreement({"the data's fingerprint": split.fingerprint})
+    return split
+
+
+def _evaluate(trainer: Trainer, split: Split, steps: int | None, callbacks: list[Callback]) -> Logs:
+    batches = evaluation_batches(split, trainer.hparams, steps)
+    with contextlib.closing(Callbacks(callbacks, trainer)) as called:
+        return loops.evaluate(trainer.engine, batches, called, None)
+
+
+def evaluate(
+    output_dir: str | Path,
+    *,
+    hparams: Overrides = "",
+    checkpoint_step: int | None = None,
+    eval_steps: int | None = None,
+    t2t_usr_dir: str | Path | None = None,
+    precompiled: bool = False,
+    callbacks: Any = None,
+    **data: Any,
+) -> Logs:
+    """`meshformer eval`: the `step`, the `loss` and the other metrics of a run."""
+    spec = data_spec(data)
+    if eval_steps is not None:
+        check_count("eval_steps", eval_steps)
+    trainer, source = open_run(output_dir, hparams, spec, checkpoint_step, t2t_usr_dir, precompiled)
+    source.restore(trainer, weights_only=True)
+    log.info(trainer.summary())
+    metrics = _evaluate(trainer, _split(trainer, spec), eval_steps, listed(callbacks))
+    return {"step": trainer.step} | metrics
+
+
+def _await_checkpoint(folder: RunFolder, after: int, minutes: float) -> int:
+    """The newest step, as soon as it is later than `after` or the time is up."""
+    deadline = time.monotonic() + 60 * minutes if minutes >= 0 else math.inf
+    while (newest := max(folder.checkpoints.steps(), default=-1)) <= after:
+        if time.monotonic() >= deadline:
+            log.info(f"No new checkpoint has come in {minutes:g} minutes.")
+            break
+        time.sleep(POLL_SECONDS)
+    return newest
+
+
+def evaluate_on_schedule(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
+    """The schedules that do not train. They take no lock, and add to the run's logs."""
+    folder, keeps_on = RunFolder(flags.output_dir), flags.schedule == "continuous_eval"
+    if keeps_on and not folder.checkpoints.steps():
+        log.info(f"Waiting for a checkpoint in {folder.path}.")
+        _await_checkpoint(folder, -1, flags.eval_timeout_mins)
+    trainer, source = open_run(
+        folder.path.absolute(),
+        flags.hparams,
+        flags.data,
+        None,
+        flags.t2t_usr_dir,
+        flags.precompiled,
+    )
+    log.info(trainer.summary())
+    split, cluster = _split(trainer, flags.data), trainer.backend.cluster
+    callbacks = [MetricsLog(folder.path), TensorBoard(folder.path), *callbacks]
+    if not keeps_on:
+        source.restore(trainer, weights_only=True)
+        _evaluate(trainer, split, flags.eval_steps, callbacks)
+        return trainer
+
+    last_step = trainer.hparams.train_steps if flags.train_steps is None else flags.train_steps
+    seen = -1
+    while seen < last_step:
+        newest = int(cluster.gather(_await_checkpoint(folder, seen, flags.eval_timeout_mins))[0, 0])
+        if newest <= seen:
+            break
+        seen = newest
+        try:
+            restore_newest(trainer.engine, folder.checkpoints, newest, weights_only=True)
+        except MeshformerError as error:
+            # The trainer may have removed it meanwhile.
+            log.warning(f"{error} Skipping it.")
+            continue
+        _evaluate(trainer, split, flags.eval_steps, callbacks)
+    return trainer

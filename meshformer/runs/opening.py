@@ -1,0 +1,29 @@
+"""Opens a run's model for a job that does not train it."""
+
+from pathlib import Path
+from typing import Any
+
+from meshformer.data import DataSpec
+from meshformer.interop.loading import open_source
+from meshformer.interop.source import WeightSource
+from meshformer.runs import usr_dir
+from meshformer.runs.flags import Overrides, as_text, stored_programs
+from meshformer.training.trainer import Trainer
+
+
+def open_run(
+    output_dir: str | Path,
+    hparams: Overrides,
+    data: DataSpec,
+    checkpoint_step: int | None,
+    t2t_usr_dir: str | Path | None,
+    precompiled: bool = False,
+    decode_hparams: str = "",
+    **values: Any,
+) -> tuple[Trainer, WeightSource]:
+    """A trainer that awaits its weights, and their source. `values` override hparams too."""
+    folder, hparams = Path(output_dir).expanduser(), as_text(hparams)
+    code = usr_dir.load(t2t_usr_dir, folder)
+    programs = stored_programs(folder, code, data, hparams=hparams, decode_hparams=decode_hparams)
+    source = open_source(folder, checkpoint_step).with_vocabulary_of(data)
+    return source.trainer(hparams, None, programs if precompiled else None, **values), source

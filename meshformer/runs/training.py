@@ -1,0 +1,184 @@
+"""Trains a run: resumes it if there is one, and drives the loop."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import math
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from meshformer import process
+from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.config.errors import MeshformerError
+from meshformer.data import PreparedData, prefetch
+from meshformer.interop.source import WeightSource
+from meshformer.runs.batches import evaluation_batches, training_batches
+from meshformer.runs.evaluation import evaluate_on_schedule
+from meshformer.runs.flags import TrainFlags
+from meshformer.runs.settings import checked_flags, set_up
+from meshformer.runs.signals import STOP_SIGNALS, Interrupted, handling
+from meshformer.training import loops
+from meshformer.training.callbacks import (
+    Callback,
+    Callbacks,
+    EarlyStopping,
+    ModelCheckpoint,
+    listed,
+)
+from meshformer.training.metrics import Logs
+from meshformer.training.reporting import MetricsLog, Profiler, Progress, TensorBoard
+from meshformer.training.restoring import restore_newest
+from meshformer.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class StopOnSignal(Callback):
+    """After Ctrl-C or SIGTERM on any worker, all stop at the same step. A second one is fatal."""
+
+    def __init__(self) -> None:
+        self.number = 0
+
+    def handle(self, number: int, _: Any) -> None:
+        self.number = number
+        # A launcher counts for its workers, who may get one signal twice: from it, and directly.
+        for stop_signal in () if process.is_launched() else STOP_SIGNALS:
+            signal.signal(stop_signal, signal.SIG_DFL)
+
+    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
+        if number := int(self.model.backend.cluster.gather(self.number).max()):
+            self.number, self.model.stop_training = number, True
+            log.info(f"Stopping at step {self.model.step}. Press Ctrl-C again to exit unsaved.")
+
+
+class ResumedStopping(EarlyStopping):
+    """Counts the evaluations from before the run was resumed too."""
+
+    def __init__(self, folder: RunFolder, patience: int) -> None:
+        super().__init__(patience=patience)
+        self._folder = folder
+
+    def on_train_begin(self, logs: Logs) -> None:
+        super().on_train_begin(logs)
+        records = [r for r in self._folder.read_metrics() if r["split"] == "eval" and r["loss"]]
+        by_step = {record["step"]: record["loss"] for record in records}
+        losses = self.model.backend.cluster.exchange(list(by_step.values()))[0]
+        for loss in itertools.dropwhile(lambda loss: loss > min(losses), losses):
+            if not self.model.stop_training:
+                self.on_epoch_end(0, {"val_loss": loss})
+
+
+def _resume(trainer: Trainer, folder: RunFolder, start: WeightSource | None) -> None:
+    cluster = trainer.backend.cluster
+    if cluster.is_chief:
+        folder.checkpoints.clean_up()
+    damaged = []
+    if cluster.exchange(folder.checkpoints.steps())[0]:
+        damaged = restore_newest(trainer.engine, folder.checkpoints)
+        log.info(f"Resuming from step {trainer.step}.")
+    elif start and folder.began_in_t2t:
+        start.restore(trainer)
+        log.info(f"Resuming from step {trainer.step} of {start.name}.")
+    elif start:
+        start.restore(trainer, weights_only=True)
+        trainer.engine.state.step = 0
+    elif folder.read_metrics():
+        log.warning(f"{folder.path} has a log but no checkpoint, so training starts from step 0.")
+    if cluster.is_chief:
+        for step in damaged:
+            folder.checkpoints.set_aside(step)
+        folder.forget_metrics_after(trainer.step)
+    cluster.barrier()
+    trainer.prepare_folder(folder)
+
+
+def _epochs(
+    trainer: Trainer, data: PreparedData, flags: TrainFlags, last_step: int
+) -> Iterator[loops.Epoch]:
+    """The stretches between checkpoints, which end at the same steps if a run is resumed."""
+    hparams, every = trainer.hparams, flags.local_eval_frequency
+    source, rows = training_batches(data.train, hparams, trainer.seed), trainer.engine.local_rows()
+    batches = prefetch(source.get(step, rows) for step in range(trainer.step, last_step))
+
+    def validation() -> loops.Batches:
+        return evaluation_batches(data.eval, hparams, flags.eval_steps)
+
+    with contextlib.closing(batches):
+        while trainer.step < last_step and not trainer.stop_training:
+            number, done = divmod(trainer.step, every)
+            stretch = itertools.islice(batches, every - done)
+            yield loops.Epoch(number, stretch, None if flags.schedule == "train" else validation)
+
+
+def _callbacks(flags: TrainFlags, last_step: int, keep: int) -> list[Callback]:
+    folder, every = flags.output_dir, flags.log_step_count_steps
+    callbacks: list[Callback] = [
+        Progress(last_step, every),
+        MetricsLog(folder, every),
+        TensorBoard(folder, every),
+        ModelCheckpoint(folder, keep),
+    ]
+    if flags.eval_early_stopping_steps:
+        patience = math.ceil(flags.eval_early_stopping_steps / flags.local_eval_frequency)
+        callbacks.append(ResumedStopping(RunFolder(folder), patience))
+    if flags.profile:
+        callbacks.append(Profiler(folder / "train"))
+    return callbacks
+
+
+def _warn_if_too_large(trainer: Trainer) -> None:
+    from meshformer.planning import warn_if_too_large
+
+    warn_if_too_large(cast(Any, trainer.engine.executor.source))
+
+
+def train(output_dir: str | Path | None = None, *, callbacks: Any = None, **flags: Any) -> Trainer:
+    """`meshformer train`, with its flags as keywords. The same call resumes the run.
+
+    On Ctrl-C or SIGTERM it saves, and raises a `KeyboardInterrupt` that has the `trainer`.
+    """
+    given = checked_flags(TrainFlags.of(output_dir, flags))
+    if "train" not in given.schedule:
+        return evaluate_on_schedule(given, listed(callbacks))
+    if given.eval_early_stopping_steps and given.schedule == "train":
+        raise MeshformerError("early stopping needs evaluations, and --schedule=train has none.")
+    return _train(given, listed(callbacks))
+
+
+def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
+    folder = RunFolder(flags.output_dir)
+    settings, data, start = set_up(flags, folder)
+    trainer = Trainer(
+        settings.hparams,
+        seed=settings.seed,
+        model=settings.model,
+        vocabulary=data.vocabulary,
+        precompiled=flags.programs() if flags.precompiled else None,
+    )
+    trainer.settings = dataclasses.replace(settings, hparams=trainer.hparams)
+    last_step = trainer.hparams.train_steps if flags.train_steps is None else flags.train_steps
+    timing = {"--train_steps": last_step} | {
+        n: getattr(flags, n)
+        for n in ("schedule", "eval_steps", "local_eval_frequency", "eval_early_stopping_steps")
+    }
+    cluster, stop = trainer.backend.cluster, StopOnSignal()
+    cluster.require_agreement({"the data's fingerprint": data.fingerprint, **timing})
+    with folder.locked() if cluster.is_chief else contextlib.nullcontext():
+        log.info(trainer.summary())
+        # XLA's own compiler knows what a step needs.
+        if trainer.backend.target.mesh_impl != "xla":
+            _warn_if_too_large(trainer)
+        _resume(trainer, folder, start)
+        own = _callbacks(flags, last_step, settings.keep_checkpoint_max)
+        called = Callbacks([stop, trainer.history, *own, *callbacks], trainer)
+        with handling(stop.handle):
+            loops.train(trainer.engine, _epochs(trainer, data, flags, last_step), called, None)
+        if not folder.checkpoints.steps():
+            trainer.save(folder.path)
+    log.info(f"Step {trainer.step} is saved in {folder.path}.")
+    if stop.number:
+        raise Interrupted(stop.number, trainer)
+    return trainer

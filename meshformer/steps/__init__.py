@@ -1,1 +1,0 @@
-"""The graphs of a training, an evaluation and a prediction step. Nothing here runs them."""

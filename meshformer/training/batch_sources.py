@@ -1,0 +1,265 @@
+"""Every form of data that `fit`, `evaluate` and `predict` take, as a source of batches."""
+
+import contextlib
+import itertools
+import logging
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshformer.config.errors import MeshformerError, check_count
+from meshformer.config.modes import ModeKeys
+from meshformer.program import Batch
+from meshformer.training.engine import Engine
+from meshformer.training.features import to_features, with_class_weight
+from meshformer.training.feeder import SHUFFLING_BREAKS_STATE
+from meshformer.training.tf_inputs import (
+    dataset_length,
+    eagerly,
+    is_dataset,
+    is_ragged,
+    is_shuffled,
+)
+
+log = logging.getLogger(__name__)
+
+_END = object()
+
+
+def _is_stream(x: Any) -> bool:
+    if isinstance(x, list):
+        return bool(x) and isinstance(x[0], Mapping)
+    if isinstance(x, Mapping | tuple | str) or is_ragged(x) or hasattr(x, "__array__"):
+        return False
+    return callable(x) or hasattr(x, "__iter__")
+
+
+class BatchSource:
+    """Batches of at most `rows` rows, `length` of them in a pass where that is known.
+
+    Making a source checks what can be checked, so that bad data fails before any weight changes.
+    """
+
+    rows: int
+    length: int | None = None
+    is_endless = False
+    is_used_up_by_reading = False
+
+    def __init__(self, engine: Engine, mode: ModeKeys, argument: str) -> None:
+        self.argument = argument
+        self._engine, self._mode, self._model = engine, mode, engine.feeder.formats[mode]
+
+    def __iter__(self) -> Iterator[Batch]:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def _naming(self, note: str = "") -> Iterator[None]:
+        """A model's complaints speak of features, and the user gave arguments."""
+        try:
+            yield
+        except MeshformerError as error:
+            where = "" if self.argument == "x" else f"in {self.argument}: "
+            raise MeshformerError(f"{where}{error}\n{note}".strip()) from error.__cause__
+
+    def _features(self, parts: tuple[Any, Any, Any], class_weight: Any) -> tuple[Batch, str]:
+        with self._naming():
+            batch, note = to_features(self._model, *parts)
+            if class_weight is not None:
+                batch = with_class_weight(self._model, batch, class_weight)
+        return batch, note
+
+    def _check(self, batch: Batch, note: str) -> None:
+        with self._naming(note):
+            self._engine.feeder.prepare(self._mode, batch)
+
+    def _check_step(self, first: Batch, note: str) -> None:
+        with self._naming(note):
+            self._engine.compile(self._mode, first, self.rows)
+
+    def check_steps(self, argument: str, steps: int | None, passes: int = 1) -> None:
+        """Refuses data that `passes` readings of `steps` batches, or of all, cannot be made of."""
+        if steps is not None:
+            check_count(argument, steps)
+        elif self.is_endless:
+            raise MeshformerError(
+                f"{self.argument} never ends, so {argument} must say when to stop."
+            )
+        elif self.is_used_up_by_reading and passes > 1:
+            raise MeshformerError(
+                f"{self.argument} is a generator, which can be read once, and it is needed "
+                f"{passes} times. Pass the function that makes it, or give {argument}."
+            )
+
+    def take(self, steps: int | None) -> Iterator[Batch]:
+        """The first `steps` batches of a pass, or all of it."""
+        return self._limited(iter(self), steps)
+
+    def _limited(self, batches: Iterator[Batch], steps: int | None) -> Iterator[Batch]:
+        count = 0
+        for batch in itertools.islice(batches, steps):
+            count += 1
+            yield batch
+        if steps and count < steps:
+            log.warning(f"{self.argument} ran out after {count} of {steps} batches.")
+
+    def epochs(self, steps: int | None) -> Iterator[Iterator[Batch]]:
+        """With `steps`, an epoch goes on where the last one stopped, or else starts a new pass."""
+        batches: Iterator[Batch] = iter(())
+        while True:
+            if (first := next(batches, None)) is None:
+                batches = iter(self)
+                if (first := next(batches, None)) is None:
+                    log.warning(f"{self.argument} has no more batches, so training ends early.")
+                    return
+            yield self._limited(itertools.chain([first], batches), steps)
+
+
+class Arrays(BatchSource):
+    def __init__(
+        self,
+        engine: Engine,
+        mode: ModeKeys,
+        argument: str,
+        parts: tuple[Any, Any, Any],
+        batch_size: int | None,
+        class_weight: Any,
+        shuffle: bool,
+    ) -> None:
+        super().__init__(engine, mode, argument)
+        self.rows, self._shuffle = batch_size or engine.hparams.batch_size, shuffle
+        self._arrays, note = self._features(parts, class_weight)
+        self._size = len(next(iter(self._arrays.values())))
+        self.length = math.ceil(self._size / self.rows)
+        self._check(self._arrays, note)
+        # The last batch is the one that may be short.
+        self._check_step(self._rows(slice((self.length - 1) * self.rows, None)), note)
+        if shuffle and engine.feeder.is_stateful:
+            raise MeshformerError(f"{SHUFFLING_BREAKS_STATE} Pass shuffle=False.")
+
+    def _rows(self, index: slice | np.ndarray) -> Batch:
+        return {name: array[index] for name, array in self._arrays.items()}
+
+    def __iter__(self) -> Iterator[Batch]:
+        order = np.arange(self._size)
+        if self._shuffle:
+            # By step, so that each epoch has its own order and a resumed run has the same ones.
+            np.random.default_rng([self._engine.seed % 2**64, self._engine.step]).shuffle(order)
+        for start in range(0, self._size, self.rows):
+            yield self._rows(order[start : start + self.rows])
+
+
+class Stream(BatchSource):
+    """Ready batches: a dataset, a generator, a function that makes one, or any other iterable."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        mode: ModeKeys,
+        argument: str,
+        stream: Any,
+        batch_size: int | None,
+        class_weight: Any,
+    ) -> None:
+        super().__init__(engine, mode, argument)
+        self._class_weight = class_weight
+        self._open: Callable[[], Any] = (lambda: stream) if hasattr(stream, "__iter__") else stream
+        if is_dataset(stream):
+            self.length, self.is_endless = dataset_length(stream)
+        else:
+            self.is_endless = isinstance(stream, itertools.cycle)
+            self.is_used_up_by_reading = isinstance(stream, Iterator)
+
+        rest = self._read()
+        if (first := next(rest, None)) is None:
+            raise MeshformerError(f"{argument} gave no batch.")
+        # The pass that was opened for a look at its first batch is also the first to be used.
+        self._opened: Iterator[tuple[Batch, str]] | None = itertools.chain([first], rest)
+        usual = engine.hparams.batch_size if engine.feeder.is_stateful else 0
+        self.rows = batch_size or usual or len(next(iter(first[0].values())))
+        self._check_step(*first)
+        if engine.feeder.is_stateful and is_shuffled(stream):
+            raise MeshformerError(f"{SHUFFLING_BREAKS_STATE} Take shuffle out of {argument}.")
+
+    def _read(self) -> Iterator[tuple[Batch, str]]:
+        with eagerly():
+            elements = iter(self._open())
+        while True:
+            with eagerly():
+                if (element := next(elements, _END)) is _END:
+                    return
+            with self._naming():
+                parts = unpack(element, self._engine, self._mode)
+            batch, note = self._features(parts, self._class_weight)
+            self._check(batch, note)
+            yield batch, note
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches, self._opened = self._opened or self._read(), None
+        return (batch for batch, _ in batches)
+
+
+def unpack(data: Any, engine: Engine, mode: ModeKeys) -> tuple[Any, Any, Any]:
+    """`x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`, as all three."""
+    # A list could be rows of `x`, and can be taken as a tuple only where `x` alone is too little.
+    needs_more = mode != ModeKeys.PREDICT and "inputs" in engine.feeder.formats[mode].sides
+    is_pair = isinstance(data, list) and needs_more and not (data and isinstance(data[-1], Mapping))
+    if not (isinstance(data, tuple) or is_pair):
+        return data, None, None
+    if not 1 <= len(data) <= 3:
+        raise MeshformerError(
+            f"expected (x, y) or (x, y, sample_weight), and found {len(data)} parts."
+        )
+    x, y, sample_weight = [*data, None, None][:3]
+    return x, y, sample_weight
+
+
+def open_source(
+    engine: Engine,
+    mode: ModeKeys,
+    parts: tuple[Any, Any, Any],
+    batch_size: int | None,
+    argument: str = "x",
+    class_weight: Any = None,
+    shuffle: bool = False,
+) -> BatchSource:
+    """`parts` are `x`, `y` and `sample_weight`. As in Keras, only arrays are shuffled."""
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    x, *others = parts
+    if not _is_stream(x):
+        return Arrays(engine, mode, argument, parts, batch_size, class_weight, shuffle)
+    for name, value in zip(("y", "sample_weight"), others, strict=True):
+        if value is not None:
+            raise MeshformerError(
+                f"{name} cannot go with a dataset or generator. Let {argument} yield "
+                "(x, y) or (x, y, sample_weight)."
+            )
+    return Stream(engine, mode, argument, x, batch_size, class_weight)
+
+
+def split_off(
+    engine: Engine, parts: tuple[Any, Any, Any], share: float
+) -> tuple[tuple[Any, Any, Any], tuple[Any, Any, Any]]:
+    """Training data, and the last `share` of its rows for validation."""
+    if not isinstance(share, numbers.Real) or not 0 < share < 1:
+        raise MeshformerError(f"validation_split must lie between 0 and 1, and is {share!r}.")
+    if _is_stream(parts[0]):
+        raise MeshformerError(
+            "validation_split needs arrays, and x is a dataset or generator. Give validation_data."
+        )
+    batch, _ = to_features(engine.feeder.formats[ModeKeys.TRAIN], *parts)
+    rows = len(next(iter(batch.values())))
+    if not 0 < (cut := math.floor(rows * (1 - share))) < rows:
+        raise MeshformerError(f"validation_split={share} of {rows} rows leaves one side empty.")
+
+    def rows_of(value: Any, index: slice) -> Any:
+        if isinstance(value, Mapping):
+            return {name: part[index] for name, part in value.items()}
+        return None if value is None else value[index]
+
+    x, y, weights = (rows_of(part, slice(cut)) for part in parts)
+    held_x, held_y, held_weights = (rows_of(part, slice(cut, None)) for part in parts)
+    return (x, y, weights), (held_x, held_y, held_weights)

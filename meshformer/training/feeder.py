@@ -1,0 +1,160 @@
+"""From a batch of any size to what a step is fed. All of it happens on the host."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
+from meshformer.config.modes import ModeKeys
+from meshformer.program import (
+    Batch,
+    LossForm,
+    ModelSpec,
+    ProgramSource,
+    Role,
+    Signature,
+    Step,
+    signature_of,
+)
+from meshformer.program.batch_format import SAMPLE_WEIGHT
+from meshformer.program.feed import as_arrays, make_feed, row_count
+from meshformer.program.scalars import step_scalars
+
+SHUFFLING_BREAKS_STATE = (
+    "a stateful model continues each row in the same row of the next batch, which shuffling "
+    "would break."
+)
+STEPS = {
+    ModeKeys.TRAIN: Step("train"),
+    ModeKeys.EVAL: Step("evaluate"),
+    ModeKeys.PREDICT: Step("predict"),
+}
+# Each microbatch of a training step but the last.
+ACCUMULATE = Step("accumulate")
+
+
+@contextlib.contextmanager
+def naming_features(batch: Mapping[str, Any]) -> Iterator[None]:
+    """Building a graph fails in Mesh TensorFlow's words, which name no feature."""
+    try:
+        yield
+    except MeshformerError:
+        raise
+    except (TypeError, ValueError) as error:
+        arrays = as_arrays(batch).items()
+        features = ", ".join(f"{name} {x.dtype}{list(x.shape[1:])}" for name, x in arrays)
+        raise MeshformerError(f"the model fails on rows of {features}: {error}") from error
+
+
+class Feeder:
+    """A batch may have any number of rows: it is filled up, and the filling is masked."""
+
+    def __init__(self, hparams: HParams, source: ProgramSource) -> None:
+        self._hparams, self._source = hparams, source
+        self.formats = {mode: source.batch_format(mode) for mode in ModeKeys}
+        # A row of the batch that gave the weights their shapes, and what its graph showed.
+        self.example: Batch | None = self.formats[ModeKeys.TRAIN].example_batch()
+        self.model: ModelSpec | None = None
+        self.is_stateful = False
+        if self.example:
+            self._adopt(source.model_spec(self.example, ModeKeys.TRAIN, trusted=True))
+
+    def _adopt(self, model: ModelSpec) -> None:
+        self.is_stateful = any(x.role == Role.RECURRENT_STATE for x in model.variables.values())
+        if self._hparams.stateful and not self.is_stateful:
+            raise MeshformerError(
+                "stateful=True, and the model has no state to carry. Give it an lstm layer, or set "
+                "stateful=False."
+            )
+        if self.is_stateful and self._hparams.num_microbatches > 1:
+            raise MeshformerError(
+                "a stateful model has one state for each row of a step, which microbatches would "
+                "have to share. Set num_microbatches=1."
+            )
+        self.model = model
+
+    def build(self, batch: Mapping[str, Any], mode: ModeKeys) -> None:
+        """Gives the weights their shapes, for a model that learns them from its first batch."""
+        if self.model and (self.model.loss_form or mode == ModeKeys.PREDICT):
+            return
+        example = {name: array[:1] for name, array in self._typed(batch).items()}
+        with naming_features(example):
+            self._adopt(self._source.model_spec(example, mode, trusted=False))
+        self.example = example
+
+    def _typed(self, batch: Mapping[str, Any]) -> Batch:
+        """Arrays that are floats where the model was built with floats, and only there."""
+        arrays = as_arrays(batch)
+        for name, known in (self.example or {}).items():
+            if name not in arrays or name.endswith(("_mask", SAMPLE_WEIGHT)):
+                continue
+            if known.dtype.kind == "f":
+                arrays[name] = arrays[name].astype(known.dtype, copy=False)
+            elif arrays[name].dtype.kind == "f":
+                found = np.asarray(batch[name]).dtype
+                raise MeshformerError(f"{name} must hold integers, and holds {found}.")
+        return arrays
+
+    def prepare(self, mode: ModeKeys, batch: Mapping[str, Any]) -> Batch:
+        """Checks a batch of any size, and pads its lengths."""
+        self.build(batch, mode)
+        arrays = self.formats[mode].prepare_batch(self._typed(batch), self._source.shapes.lengths)
+        for name, array in arrays.items() if mode == ModeKeys.TRAIN else ():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise MeshformerError(
+                    f"{name} holds NaN or infinity, which would ruin the weights."
+                )
+        return arrays
+
+    def _full_rows(self, real: int, rows: int | None, parts: int, is_opaque: bool) -> int:
+        """How many rows a step runs for `real` ones, when a full batch has `rows`."""
+        usual, multiple = self._hparams.batch_size, self._source.shapes.row_multiple * parts
+        if self.is_stateful and (real > usual or rows not in (None, usual)):
+            raise MeshformerError(
+                f"a stateful model keeps a state for each of hparams.batch_size ({usual}) rows, "
+                f"and this batch_size is {max(real, rows or 0)}. Make them the same."
+            )
+        if is_opaque:
+            if real % parts or (self.is_stateful and real != usual):
+                raise MeshformerError(
+                    f"a batch of {real} rows must be filled up for microbatches or a carried "
+                    "state, and the model's scalar loss would count the filling. Return the loss "
+                    "with its batch dimension, or mask it by row_mask and set self.loss_weight."
+                )
+            return real
+        # Doubling keeps the number of programs small where a dataset's batches vary in size.
+        while rows and rows < real:
+            rows *= 2
+        return multiple * math.ceil(max(rows or usual, real) / multiple)
+
+    def feeds(
+        self,
+        mode: ModeKeys,
+        batch: Mapping[str, Any],
+        rows: int | None,
+        seed: int = 0,
+        step: int = 0,
+        parts: int | None = None,
+    ) -> list[Batch]:
+        """Its microbatches, filled up to `rows` or the usual size, and to what the mesh splits."""
+        prepared, parts = self.prepare(mode, batch), parts or self._hparams.num_microbatches
+        form = self.model.loss_form if self.model else None
+        is_opaque = form == LossForm.OPAQUE and mode != ModeKeys.PREDICT
+        rows = self._full_rows(row_count(prepared), rows, parts, is_opaque)
+        feed = make_feed(prepared, rows, seed, step, repeat=form == LossForm.FOR_EACH_ROW)
+        starts, size = range(0, rows, rows // parts), rows // parts
+        return [{name: x[start : start + size] for name, x in feed.items()} for start in starts]
+
+    def steps(
+        self, mode: ModeKeys, batch: Mapping[str, Any], rows: int | None = None
+    ) -> list[tuple[Step, Signature]]:
+        """Those that a batch like this one needs."""
+        *earlier, feed = self.feeds(mode, batch, rows)
+        if mode != ModeKeys.TRAIN:
+            return [(STEPS[mode], signature_of(feed))]
+        signature = signature_of(feed | step_scalars(self._hparams))
+        return [(step, signature) for step in [STEPS[mode], *[ACCUMULATE] * bool(earlier)]]

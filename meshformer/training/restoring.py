@@ -1,0 +1,94 @@
+"""The one way in which stored variables reach a mesh. All workers call it at once."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from meshformer.checkpoint import CheckpointStore, DamagedCheckpointError
+from meshformer.checkpoint.snapshot import Snapshot, check_shapes
+from meshformer.config.errors import MeshformerError
+from meshformer.config.mesh import Region
+from meshformer.program import Role, Variable
+from meshformer.training.engine import Engine
+from meshformer.training.state import TrainingState
+
+log = logging.getLogger(__name__)
+
+
+def weight_shapes(engine: Engine) -> dict[str, tuple[int, ...]]:
+    return {name: weight.spec.shape for name, weight in engine.variables(Role.WEIGHT).items()}
+
+
+def assign(variables: Mapping[str, Variable], read: Callable[[str, Region], np.ndarray]) -> None:
+    """Each device reads only its own slices. The host holds those of one array at a time."""
+    for name in sorted(variables, key=lambda name: variables[name].spec.array):
+        variables[name].assign(functools.partial(read, name))
+
+
+def check_fit(engine: Engine, snapshot: Snapshot) -> None:
+    found = {n: snapshot.shapes[n] for n, role in snapshot.roles.items() if role == Role.WEIGHT}
+    try:
+        check_shapes(found, weight_shapes(engine), snapshot.name)
+    except MeshformerError as error:
+        raise MeshformerError(
+            f"{error}\nKeep the hparams that set these shapes, or train in another folder."
+        ) from None
+
+
+def restore(engine: Engine, snapshot: Snapshot, weights_only: bool = False) -> None:
+    """Sets the model and the step and, unless `weights_only`, what further training needs.
+
+    A variable that is not set from the snapshot has its initial value.
+    """
+    check_fit(engine, snapshot)
+    saved, variables = snapshot.state, engine.variables()
+    fitting = {name for name, x in variables.items() if snapshot.shapes.get(name) == x.spec.shape}
+    # Adam and AdamW keep the same state; a checkpoint from before the first step has none.
+    keeps_optimizer = (
+        saved.get("optimizer", "").rstrip("W") == engine.hparams.optimizer.rstrip("W")
+        and engine.variables(Role.OPTIMIZER_SLOT).keys() <= fitting
+    )
+    roles = {role for role in Role if role.defines_model or not weights_only}
+    if not keeps_optimizer:
+        roles.discard(Role.OPTIMIZER_SLOT)
+    chosen = {name: x for name, x in variables.items() if name in fitting and x.spec.role in roles}
+    assign(chosen, snapshot.read)
+    for name, variable in engine.variables(*Role).items():
+        if variable.exists and name not in chosen:
+            variable.reset()
+
+    engine.state = state = TrainingState(snapshot.step, loss_scale=engine.state.loss_scale)
+    if weights_only:
+        return
+    if keeps_optimizer:
+        state.updates = saved["updates"]
+    elif saved.get("updates"):
+        log.warning(f"{snapshot.name} holds no state for this optimizer, which starts afresh.")
+    if saved.get("loss_scale", 1) != 1 and engine.hparams.activation_dtype == "float16":
+        state.loss_scale, state.steps_at_scale = saved["loss_scale"], saved["steps_at_scale"]
+
+
+def restore_newest(
+    engine: Engine, store: CheckpointStore, step: int | None = None, weights_only: bool = False
+) -> list[int]:
+    """Restores `step`, or else the newest checkpoint that is whole. Gives the damaged steps."""
+    cluster = engine.backend.cluster
+    damaged: list[int] = []
+    candidates = cluster.exchange(store.steps()[::-1] if step is None else [step])[0]
+    if not candidates:
+        raise MeshformerError(f"there is no checkpoint in {store.root} yet.")
+    for candidate in candidates:
+        complaint = None
+        try:
+            restore(engine, store.open(candidate).snapshot(), weights_only)
+        except DamagedCheckpointError as error:
+            complaint = str(error)
+        if not (complaint := next(filter(None, cluster.exchange(complaint)), None)):
+            return damaged
+        if candidate != candidates[-1]:
+            log.warning(f"{complaint} Trying the one before it.")
+        damaged.append(candidate)
+    others = "" if step is not None else "\nNo whole checkpoint is left before it."
+    raise MeshformerError(f"{complaint}{others}")

@@ -1,0 +1,33 @@
+"""TensorFlow's datasets and ragged tensors as data. Only a program that has loaded it has any."""
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+
+def _compat() -> Any:
+    return importlib.import_module("meshformer.compat") if sys.modules.get("tensorflow") else None
+
+
+def is_ragged(x: Any) -> bool:
+    return bool(compat := _compat()) and isinstance(x, compat.tf.RaggedTensor)
+
+
+def is_dataset(x: Any) -> bool:
+    return bool(compat := _compat()) and isinstance(x, compat.tf.data.Dataset)
+
+
+def is_shuffled(x: Any) -> bool:
+    return is_dataset(x) and _compat().is_shuffled(x)
+
+
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    return compat.eagerly() if (compat := _compat()) else contextlib.nullcontext()
+
+
+def dataset_length(dataset: Any) -> tuple[int | None, bool]:
+    """Its number of batches where that is known, and whether it never ends."""
+    with eagerly():
+        count = int(dataset.cardinality())
+    return count if count >= 0 else None, count == _compat().tf.data.INFINITE_CARDINALITY

@@ -1,0 +1,1 @@
+"""Compares a model on its mesh with the unsplit one."""

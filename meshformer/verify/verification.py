@@ -1,0 +1,167 @@
+"""Runs a model on its mesh and unsplit, and tells rounding from a fault."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from meshformer.compiler import Compiler
+from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
+from meshformer.config.modes import ModeKeys
+from meshformer.config.units import in_bytes
+from meshformer.models.base import MtfModel
+from meshformer.planning.advice import tensor_bytes
+from meshformer.planning.costs import example_row, training_step
+from meshformer.planning.machine import memory_at_hand
+from meshformer.program import Batch
+from meshformer.training.engine import Engine
+from meshformer.training.trainer import Trainer
+from meshformer.verify.divergence import (
+    TOLERANCE,
+    Difference,
+    difference,
+    first_divergence,
+    magnitude,
+)
+
+# A value that rounds across a kink, such as ReLU's, changes a few entries by much more than
+# rounding. Such results, and optimizers that divide by tiny gradients, get this much in norm.
+NORM_TOLERANCE = 0.05
+# A gradient that is zero in theory is all rounding, so it is measured against the others.
+_LEAST_SCALE = 0.01
+# Half precision would round away small faults, and a warm-up would not move the weights.
+_SETTINGS = {
+    "activation_dtype": "float32",
+    "learning_rate_schedule": "constant",
+    "learning_rate_constant": 1e-3,
+}
+# TensorFlow's own result is the reference for every mesh, the XLA mesh too.
+_UNSPLIT = {
+    "mesh_impl": "simd",
+    "mesh_shape": "",
+    "layout": "",
+    "storage_layout": "",
+    "recompute_grads": False,
+}
+
+
+@dataclass
+class Verdict:
+    """`largest` has the logits, the loss, the gradients and the update. `first` is the first
+    tensor of the last step that differs by more than rounding, if any does."""
+
+    layout: str
+    mesh_impl: str
+    steps: int = 0
+    largest: dict[str, Difference] = dataclasses.field(default_factory=dict)
+    first: Difference | None = None
+
+    def note(self, kind: str, found: Difference) -> None:
+        self.largest[kind] = max(self.largest.get(kind, found), found, key=lambda d: d.relative)
+
+
+def random_batch(compiler: Compiler, random: np.random.Generator) -> Batch:
+    """Rows like the model's example. Rows of tokens are of unequal length."""
+    rows, problem = compiler.hparams.batch_size, compiler.hparams.problem_hparams
+    batch = {}
+    for name, row in example_row(compiler).items():
+        row = np.asarray(row)
+        shape = (rows, *row.shape[1:])
+        if name.endswith(("_mask", "_segmentation", "_position", "_weight")):
+            values = np.broadcast_to(row[:1], shape)
+        elif row.dtype.kind == "f":
+            values = row[:1] + random.normal(size=shape)
+        elif (
+            problem
+            and name in problem.vocab_size
+            and row.shape[1:] == (compiler.shapes.lengths[-1],)
+        ):
+            values = random.integers(1, problem.vocab_size[name], shape)
+            is_real = np.arange(shape[1]) <= random.integers(shape[1] // 2, shape[1], (rows, 1))
+            values = values if problem.pad_id is None else np.where(is_real, values, problem.pad_id)
+        else:
+            values = random.integers(min(0, int(row.min())), int(row.max()) + 1, shape)
+        batch[name] = values.astype(row.dtype)
+    return batch
+
+
+def _check_memory(unsplit: Compiler) -> None:
+    """Looking for a fault keeps every tensor of a step."""
+    needed = tensor_bytes(training_step(unsplit))
+    if 3 * needed > (free := memory_at_hand(1)):
+        raise MeshformerError(
+            f"the tensors of one unsplit step take {in_bytes(needed)}. Verifying needs about three "
+            f"times that, and {in_bytes(free)} is free. Add --shrink, or choose smaller hparams."
+        )
+
+
+def _without_loops(trainer: Trainer) -> Engine:
+    """The same weights at the same step."""
+    if not any(x.spec.stack for x in trainer.engine.variables().values()):
+        return trainer.engine
+    model = type(trainer.engine.feeder.formats[ModeKeys.TRAIN])
+    twin = Trainer(
+        trainer.hparams.copy().update(scan_layers=False), seed=trainer.seed, model=cast(Any, model)
+    )
+    twin.build(trainer.engine.feeder.example or {}, ModeKeys.TRAIN)
+    twin.set_weights(trainer.get_weights())
+    twin.engine.state = trainer.engine.state
+    return twin.engine
+
+
+def _compare_step(split: Trainer, unsplit: Trainer, batch: Batch, verdict: Verdict) -> None:
+    found, wanted = split.gradients(batch), unsplit.gradients(batch)
+    gradients = [name for name in wanted if name.startswith("gradients/")]
+    floor = _LEAST_SCALE * max((magnitude(wanted[name]) for name in gradients), default=0)
+    results = [
+        ("logits", difference("logits", found["outputs"], wanted["outputs"])),
+        ("loss", difference("loss", found["loss"], wanted["loss"])),
+        *(("gradients", difference(n, found[n], wanted[n], floor)) for n in gradients),
+    ]
+    for kind, result in results:
+        verdict.note(kind, result)
+    if any(result.relative > TOLERANCE for _, result in results):
+        engines = _without_loops(split), unsplit.engine
+        verdict.first = first_divergence(*engines, batch, isolated=True)
+        gross = [result for _, result in results if result.in_norm > NORM_TOLERANCE]
+        if gross and not verdict.first:
+            verdict.first = first_divergence(*engines, batch, isolated=False) or gross[0]
+
+
+def _compare_update(split: Trainer, unsplit: Trainer, batch: Batch, verdict: Verdict) -> None:
+    def flat(trainer: Trainer) -> np.ndarray:
+        return np.concatenate([x.ravel() for _, x in sorted(trainer.get_weights().items())])
+
+    before = flat(unsplit)
+    split.train_on_batch(batch)
+    unsplit.train_on_batch(batch)
+    update = difference("update", flat(split) - before, flat(unsplit) - before)
+    verdict.note("update", dataclasses.replace(update, relative=update.in_norm))
+    if update.in_norm > NORM_TOLERANCE:
+        verdict.first = update
+    # Rounding would otherwise grow from step to step, and look like a fault.
+    split.set_weights(unsplit.get_weights())
+
+
+def verify(hparams: HParams, model_class: type[MtfModel], steps: int, seed: int) -> Verdict:
+    """Trains on random batches, in float32, until the first fault."""
+    hparams = hparams.copy().update(**_SETTINGS)
+    whole = Compiler(hparams.copy().update(**_UNSPLIT), model_class)
+    _check_memory(whole)
+    split = Trainer(hparams, seed=seed, model=model_class)
+    unsplit = Trainer(whole.hparams, seed=seed, model=model_class)
+    verdict, random = (
+        Verdict(split.hparams.layout, split.backend.target.mesh_impl),
+        np.random.default_rng(seed),
+    )
+    while verdict.steps < steps and not verdict.first:
+        verdict.steps += 1
+        batch = random_batch(whole, random)
+        for trainer in (split, unsplit):
+            trainer.build(batch, ModeKeys.TRAIN)
+        _compare_step(split, unsplit, batch, verdict)
+        if not verdict.first:
+            _compare_update(split, unsplit, batch, verdict)
+    return verdict

@@ -1,0 +1,87 @@
+"""Several real processes, on loopback, give the numbers of one."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+import meshformer as mf
+from meshformer.cli.main import run
+from tests.helpers import LM, assert_close, metrics, tiny_trainer
+from tests.processes import Process, tf_configs, training_flags
+
+STEPS = "--train_steps=20", "--local_eval_frequency=10"
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    assert run([*training_flags(folder, mesh_shape=""), *STEPS, f"--output_dir={folder}"]) == 0
+    return folder
+
+
+def assert_same_run(folder, alone):
+    for split in ("train", "eval"):
+        assert_close(metrics(folder, split), metrics(alone, split))
+    assert_close(mf.load(folder, "mesh_shape=").get_weights(), mf.load(alone).get_weights(), 1e-3)
+
+
+def test_two_workers_from_tf_config(alone, tmp_path):
+    flags = [
+        *training_flags(tmp_path),
+        *STEPS,
+        f"--output_dir={tmp_path}",
+        f"--data_dir={tmp_path}/data",
+    ]
+    first, second = tf_configs(["chief", "worker"])
+    with Process(flags, first) as chief, Process(flags, second) as worker:
+        assert chief.finish().err.count("Tokenising") <= 1
+        assert worker.finish().err == ""
+    assert_same_run(tmp_path, alone)
+
+
+def test_two_local_workers_of_two_devices_train_evaluate_and_decode(alone, tmp_path, cli):
+    mesh = {
+        "mesh_shape": "a:2;b:2",
+        "layout": "length:a;heads:b;vocab:b",
+        "storage_layout": "d_model:a",
+    }
+    own = f"--output_dir={tmp_path}", "--workers=2"
+    with Process([*training_flags(tmp_path, **mesh), *STEPS, *own]) as process:
+        assert process.finish().err.count("on 2 logical CPU devices in each of 2 workers") == 1
+    assert_same_run(tmp_path, alone)
+    assert len(list(tmp_path.glob("checkpoints/step-00000020/worker-*.safetensors"))) == 2
+
+    with Process(
+        ["eval", *own, "--json", "--eval_steps=2", "--hparams=layout=batch:a;d_ff:b"]
+    ) as process:
+        assert_close(json.loads(process.finish().out)["loss"], metrics(alone, "eval")[20])
+    (tmp_path / "prompts").write_text("a\n\ncab \n")
+    expected = cli("decode", f"--output_dir={alone}", f"--decode_from_file={tmp_path}/prompts").out
+    with Process(["decode", *own], stdin=subprocess.PIPE) as process:
+        assert process.finish(given="a\n\ncab \n").out == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--random_seed=1", "the seed is 0 on worker 0 and 1 on worker 1"),
+        ("--train_data={}/other.txt", "the data's fingerprint is"),
+    ],
+)
+def test_workers_that_disagree_stop(tmp_path, flag, message):
+    (tmp_path / "other.txt").write_text("other words " * 50)
+    flags = [*training_flags(tmp_path), f"--output_dir={tmp_path}/run"]
+    first, second = tf_configs()
+    with Process(flags, first) as chief, Process([*flags, flag.format(tmp_path)], second) as worker:
+        assert message in chief.finish(2).err
+        assert message in worker.finish(2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_worker_reads_only_the_rows_of_its_devices():
+    trainer = tiny_trainer("a:2;b:2", "batch:a;heads:b", batch_size=8, num_microbatches=2, **LM)
+    assert trainer.engine.local_rows() == list(range(8))
+    trainer.backend.devices = [2, 3]
+    np.testing.assert_array_equal(trainer.engine.local_rows(), [2, 3, 6, 7])

@@ -1,0 +1,150 @@
+"""Which worker a process is, and which GPUs are its own."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+
+import meshformer as mf
+from meshformer import process
+from meshformer.backends import accelerators, cluster_spec, open_backend, resolve_mesh_impl
+from meshformer.backends.cluster_spec import ClusterSpec, read_cluster_spec, slurm_hosts
+from meshformer.backends.tensorflow.cluster import TensorFlowCluster
+from meshformer.program import Target
+
+
+def spec_of(prefix="", **variables):
+    with mock.patch.dict(os.environ, {prefix + name: str(x) for name, x in variables.items()}):
+        return read_cluster_spec()
+
+
+@pytest.mark.parametrize(
+    ("hostlist", "hosts"),
+    [
+        ("node[8-11]", "node8 node9 node10 node11"),
+        ("r[1-2]n[1-2]", "r1n1 r1n2 r2n1 r2n2"),
+        ("a,gpu-[09-10,012].x,b", "a gpu-09.x gpu-10.x gpu-012.x b"),
+    ],
+)
+def test_slurms_lists_of_hosts(hostlist, hosts):
+    assert slurm_hosts(hostlist) == hosts.split()
+
+
+def test_a_slurm_step():
+    step = {"STEP_NUM_TASKS": 5, "STEP_NODELIST": "n[9-11]", "STEP_TASKS_PER_NODE": "2(x2),1"}
+    spec = spec_of("SLURM_", **step, PROCID=3)
+    assert spec.addresses == ("n9:8888", "n9:8889", "n10:8888", "n10:8889", "n11:8888")
+    assert (spec.index, spec.local_index, spec.local_size) == (3, 1, 2)
+    # With --distribution=cyclic, rank 1 is the first task of the second node.
+    spec = spec_of("SLURM_", **step, PROCID=1, NODEID=1, LOCALID=0)
+    assert (spec.index, spec.local_index) == (2, 0)
+    alone = {"STEP_NUM_TASKS": 2, "STEP_NODELIST": "n9", "STEP_TASKS_PER_NODE": 2}
+    assert spec_of("SLURM_", **alone, PROCID=0).is_on_loopback
+
+
+def test_open_mpi_and_torchrun():
+    spec = spec_of("OMPI_COMM_WORLD_", RANK=11, SIZE=12, LOCAL_RANK=3, LOCAL_SIZE=4)
+    assert spec == ClusterSpec("Open MPI", 11, 12, 3, 4)
+    with pytest.raises(mf.MeshformerError, match="only the XLA mesh can join them"):
+        TensorFlowCluster(spec)
+    assert spec_of("OMPI_COMM_WORLD_", RANK=1, SIZE=2, LOCAL_RANK=1, LOCAL_SIZE=2).is_on_loopback
+    ranks = {"RANK": 2, "WORLD_SIZE": 4, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2}
+    spec = spec_of(TORCHELASTIC_RUN_ID="x", MASTER_ADDR="head", **ranks)
+    assert spec == ClusterSpec("torchrun", 2, 4, 0, 2, ("head:8888",))
+
+
+def test_a_tpu_pod(monkeypatch):
+    spec = spec_of("TPU_WORKER_", HOSTNAMES="t0,t1,t2", ID=2)
+    assert (spec.index, spec.size, spec.addresses[0], spec.local_size) == (2, 3, "t0:8888", 1)
+    assert spec_of("TPU_WORKER_", HOSTNAMES="localhost").size == 1
+    # Without those variables, JAX asks the cloud.
+    monkeypatch.setitem(read_cluster_spec.__globals__, "has_tpu", lambda: True)
+    assert read_cluster_spec() == ClusterSpec()
+    monkeypatch.setitem(read_cluster_spec.__globals__, "xla_platform", lambda: "tpu")
+    with mock.patch("meshformer.backends.xla.internals.detect_cluster", lambda: ("t0:8476", 4, 3)):
+        assert read_cluster_spec() == ClusterSpec("a TPU pod", 3, 4, addresses=("t0:8476",))
+
+
+def test_tf_config_puts_the_chief_first():
+    cluster = {"worker": ["b:1", "b:2"], "chief": ["a:1"]}
+    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 1}})
+    spec = spec_of(TF_CONFIG=config)
+    assert (spec.index, spec.addresses[0], spec.local_index, spec.local_size) == (2, "a:1", 1, 2)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "{",
+        "[]",
+        '{"cluster": {"worker": ["a:1", "b:1"]}}',
+        '{"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 2}}',
+        '{"cluster": {"worker": ["a:1"], "ps": ["b:1"]}, "task": {"type": "worker", "index": 0}}',
+    ],
+)
+def test_a_bad_tf_config(config):
+    with pytest.raises(mf.MeshformerError, match="cannot read the cluster"):
+        spec_of(TF_CONFIG=config)
+
+
+@pytest.fixture
+def four_gpus(tmp_path, monkeypatch):
+    """A driver's tool that lists them, and JAX's plugin for CUDA, which a test may take away."""
+    # JAX has read that it is to use the CPU.
+    open_backend("", "xla")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "echo 'NVIDIA L4, 23034'\n" * 4)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    plugin = tmp_path / "jax_cuda12_pjrt-1.dist-info" / "entry_points.txt"
+    plugin.parent.mkdir()
+    plugin.write_text("[jax_plugins]\nxla_cuda12 = jax_plugins.xla_cuda12\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
+        monkeypatch.delenv(name)
+    accelerators.installed_gpus.cache_clear()
+    yield plugin
+    accelerators.installed_gpus.cache_clear()
+
+
+def test_auto_is_xla_where_jax_has_a_gpu_and_an_unused_one_is_named(four_gpus, monkeypatch, caplog):
+    assert mf.HParams().mesh_impl == "auto"
+    assert resolve_mesh_impl("auto") == "xla"
+    accelerators.warn_of_unused_gpus(Target("xla", "gpu"))
+    assert not caplog.text
+    open_backend("", "simd")
+    assert "mesh_impl=xla" in caplog.text
+
+    four_gpus.unlink()
+    assert open_backend("", "auto").target == Target("simd", "cpu")
+    assert "has a GPU (NVIDIA L4), and this runs on the CPU" in caplog.text
+    assert "pip install '.[gpu]'" in caplog.text
+    caplog.clear()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    open_backend("", "auto")
+    assert not caplog.text
+    assert cluster_spec().size == 1
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "own"),
+    [(None, 2, "2,3"), (None, 1, "1"), ("3,1", 1, "1"), ("GPU-a,GPU-b", 2, "GPU-a,GPU-b")],
+)
+def test_each_worker_gets_its_own_gpus(four_gpus, monkeypatch, visible, count, own):
+    """In the last case the scheduler has given each worker its own already."""
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    accelerators.claim_gpus(count, ClusterSpec("Slurm", 3, 4, 1, 2))
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == own
+
+
+def test_local_workers_never_share_a_gpu(four_gpus, monkeypatch):
+    monkeypatch.setenv(process.LIFELINE_VARIABLE, "3")
+    cluster = {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}
+    spec = spec_of(
+        TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 1}})
+    )
+    with pytest.raises(
+        mf.MeshformerError, match="2 workers here need 4 GPUs each, and there are 4"
+    ):
+        accelerators.claim_gpus(4, spec)

@@ -1,0 +1,121 @@
+"""What is the XLA back end's own. The contract tests hold it to the others' numbers."""
+
+import signal
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import meshformer as mf
+from meshformer import process
+from meshformer.backends.xla.compiling import lower
+from meshformer.backends.xla.runtime import jax
+from meshformer.compat import mtf, tf
+from meshformer.program.initializers import Constant, Normal
+from tests.helpers import LM, assert_close, loss_curve, make_batch, tiny_hparams, tiny_trainer
+from tests.layer_helpers import loaded
+
+DEEP = {"transformer_type": "decoder", "decoder_layers": ["drd"] * 3}
+
+
+def linked(trainer):
+    (step, signature), *_ = trainer.engine.feeder.steps(mf.ModeKeys.TRAIN, make_batch())
+    return lower(trainer.engine.executor.source.program(step, signature), trainer.backend._mesh)
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    return tiny_trainer("a:2;b:2", "batch:a;d_ff:b", "xla", storage_layout="d_model:a", **DEEP)
+
+
+def test_float32_products_ask_for_the_highest_precision_and_the_state_is_donated(trainer):
+    text = linked(trainer).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot" in line]
+    assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert "meshformer." not in text
+    assert all(
+        f"stablehlo.{name}" in text for name in ("all_gather", "reduce_scatter", "all_reduce")
+    )
+    # Each weight with its two slots; a stack of blocks is one array.
+    assert text.count("tf.aliasing_output") + text.count("jax.buffer_donor") == 3 * 5
+
+
+def test_no_weight_is_whole_at_the_start_in_a_save_or_in_a_load(tmp_path):
+    def recording(function, sizes):
+        def call(*arguments):
+            sizes.append((result := function(*arguments)).size)
+            return result
+
+        return call
+
+    drawn, read = [], []
+    trainer = tiny_trainer("a:4", "", "xla", storage_layout="d_model:a", **DEEP)
+    with mock.patch.object(Normal, "slice", recording(Normal.slice, drawn)):
+        trainer.save(tmp_path)
+    checkpoint = mf.checkpoint.Checkpoint
+    with mock.patch.object(checkpoint, "_load", recording(checkpoint._load, read)):
+        mf.load(tmp_path)
+    # The largest is the embedding.
+    assert max(drawn) == max(read) == 40 * 16 // 4
+
+
+def test_recomputation_survives_xla_without_a_loop():
+    def products(**values):
+        trainer = tiny_trainer("", "", "xla", scan_layers=False, **DEEP, **values)
+        return linked(trainer).compile().as_text().count(" dot(")
+
+    # Each layer's first product, whose result the gradient needs, runs again.
+    assert products(recompute_grads=True) == products() + 3
+
+
+def test_ctrl_c_in_a_step_leaves_the_weights_and_the_count_whole(trainer, monkeypatch):
+    expected = loss_curve(tiny_trainer(**DEEP), 2)
+    add = type(trainer.engine.totals()).add
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        add(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(type(trainer.engine.totals()), "add", interrupted)
+        trainer.train_on_batch(make_batch(0))
+    assert trainer.step == 1
+    assert_close(trainer.train_on_batch(make_batch(1))["loss"], expected[1])
+
+
+def test_the_profile_and_the_compilation_cache(trainer, tmp_path):
+    profiler = mf.callbacks.Profiler(tmp_path, skip=0, steps=1)
+    trainer.fit(make_batch(), callbacks=profiler, verbose=0)
+    assert b"all_gather" in next(tmp_path.rglob("*.xplane.pb")).read_bytes().replace(b"-", b"_")
+    assert jax.config.jax_compilation_cache_dir.endswith("meshformer/xla")
+
+
+def test_a_step_that_outgrows_the_machine_is_warned_of(monkeypatch, caplog):
+    monkeypatch.setattr(process, "machine_memory", lambda: 20_000)
+    tiny_trainer("", "", "xla", **DEEP).predict(make_batch(), verbose=0)
+    assert "may not fit in memory" in caplog.text and "has 20 kB" in caplog.text
+
+
+def test_integers_of_64_bits_pass_whole():
+    def build(features, mesh):
+        x = mtf.import_tf_tensor(mesh, features["x"], [("rows", 2)])
+        count = mtf.get_variable(mesh, "n", [], tf.int64, initializer=Constant(2), trainable=False)
+        return {"sum": mtf.reduce_sum(x) + count}
+
+    feed = {"x": np.array([2**40, 3])}
+    assert np.asarray(loaded(build, feed, "a:2", "rows:a", "xla")(feed)["sum"]) == 2**40 + 5
+
+
+class OnTheHost(mf.MtfModel):
+    def mtf_model_fn(self, features, mesh):
+        x = tf.ensure_shape(tf.numpy_function(np.sin, [features["inputs"]], tf.float32), [4, 2])
+        x = self.import_feature(mesh, x, "features")
+        y = mf.layers.dense(x, x.shape[-1], mtf.Dimension("outputs", 1))
+        return y, y
+
+
+def test_what_xla_cannot_do_is_named():
+    with pytest.raises(mf.MeshformerError, match=r"(?s)XLA cannot compile.*mesh_impl=simd"):
+        mf.Trainer(tiny_hparams("", "", "xla"), model=OnTheHost).build({"inputs": np.ones((4, 2))})
+    with pytest.raises(mf.MeshformerError, match="set JAX_NUM_CPU_DEVICES=16"):
+        tiny_trainer("a:16", "", "xla", **LM)
