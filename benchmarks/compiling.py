@@ -33,7 +33,7 @@ def compiling(blocks: int, mesh_shape: str, topology: str | None = None) -> Call
         compiler = Compiler(hparams, mf.MtfTransformer, Target("xla", "tpu" if topology else "cpu"))
         graph = compiler.check()
         assert graph
-        lower(compiler.program(Step("train"), graph.signature), mesh).compile()
+        lower(compiler.program(Step("train"), graph.signature), mesh, {}).compile()
 
     run()
     return lambda: seconds_of(run)

@@ -18,7 +18,9 @@ def resolve_mesh_impl(mesh_impl: str) -> str:
     return "xla" if xla_platform() else "simd"
 
 
-def open_backend(mesh_shape: str, mesh_impl: str, seed: int = 0) -> Backend:
+def open_backend(
+    mesh_shape: str, mesh_impl: str, seed: int = 0, deterministic: bool = False
+) -> Backend:
     """Each worker takes an equal share of the mesh's devices. Returns once all have started."""
     axes, spec = parse_mesh_shape(mesh_shape), cluster_spec()
     mesh_impl = resolve_mesh_impl(mesh_impl)
@@ -34,11 +36,11 @@ def open_backend(mesh_shape: str, mesh_impl: str, seed: int = 0) -> Backend:
     if mesh_impl == "xla":
         from meshformer.backends.xla.backend import XlaBackend
 
-        backend = XlaBackend(axes, seed)
+        backend = XlaBackend(axes, seed, deterministic)
     else:
         from meshformer.backends.tensorflow.backend import TensorFlowBackend
 
-        backend = TensorFlowBackend(axes, mesh_impl, seed)
+        backend = TensorFlowBackend(axes, mesh_impl, seed, deterministic)
     _joined[runtime] = backend.cluster
     warn_of_unused_gpus(backend.target)
     return backend

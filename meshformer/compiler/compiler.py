@@ -18,6 +18,7 @@ from meshformer.models.base import MtfModel
 from meshformer.ops.recompute import is_recomputable
 from meshformer.program import Batch, ModelSpec, Program, Signature, Step, Target, signature_of
 from meshformer.program.feed import make_feed
+from meshformer.program.program import rows_of
 from meshformer.program.scalars import step_scalars
 from meshformer.program.shapes import BatchShapes
 
@@ -39,6 +40,7 @@ class Compiler:
     def __init__(
         self, hparams: HParams, model_class: type[MtfModel], target: Target = _DEFAULT_TARGET
     ) -> None:
+        target = target.with_attention_kernel(hparams.fused_attention)
         self.hparams, self.model_class, self.target = hparams, model_class, target
         self.shapes = BatchShapes(hparams)
         self.mesh = self.shapes.mesh
@@ -52,8 +54,8 @@ class Compiler:
     def graph(self, step: Step, signature: Signature) -> StepGraph:
         if known := self._graphs.get((step, signature)):
             return known
-        rows = next(shape[0] for _, shape, _ in signature if shape)
-        return step_graph(self.builder.build(step), signature, self.shapes.mesh_for(rows))
+        mesh = self.shapes.mesh_for(rows_of(signature))
+        return step_graph(self.builder.build(step), signature, mesh)
 
     def program(self, step: Step, signature: Signature) -> Program:
         graph = self.graph(step, signature)

@@ -17,6 +17,8 @@ class MissingFeatureError(MeshformerError):
 class ModelFeatures(Mapping[str, Any]):
     """Keeps a record of those that the model reads."""
 
+    as_fed = True
+
     def __init__(self, features: Features, mode: ModeKeys) -> None:
         self._features = {n: x for n, x in features.items() if not n.startswith(scalars.PREFIX)}
         self._mode, self._unread = mode, set(self._features)

@@ -1,11 +1,11 @@
 """Lowers the operations between a `Begin` and its `End` as the body of one while loop."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
 from meshformer.compat import mtf, tf
 from meshformer.compiler.meshes.xla import take
+from meshformer.compiler.schedule import users_of
 from meshformer.ops.base import LaidOut
 from meshformer.ops.loop import Begin, End, Stacked, Sum
 
@@ -17,7 +17,7 @@ def block_of(impl: mtf.MeshImpl, x: Any, index: tf.Tensor) -> Any:
     return tf.nest.map_structure(lambda part: impl.slicewise(take, part, index), x.value)
 
 
-def _reduced(x: Any) -> Any:
+def reduced(x: Any) -> Any:
     """An all-reduce that a loop's body took would run in each turn, and be lost outside it."""
     return x.to_laid_out_tensor() if isinstance(x, mtf.LazyAllreduceSum) else x
 
@@ -43,30 +43,37 @@ class _While:
 
     def lower(self, lowering: mtf.Lowering) -> None:
         begin, tensors, impl = self._begin, lowering.tensors, lowering.mesh_impl(self._begin)
-        outer = {x: _reduced(tensors[x]) for x in self._outer}
+        outer = {x: reduced(tensors[x]) for x in self._outer}
 
-        def turn(index: tf.Tensor, carry: LaidOut) -> tuple[LaidOut, list, list]:
+        count, stride = len(begin.blocks), -1 if begin.reverse else 1
+        weights = (op for op in self._body if isinstance(op, mtf.Variable) and op.trainable)
+        stored = {op: x for op in weights if (x := impl.LaidOutVariable(op, impl)).storage_cuts}
+
+        def gathered(block: tf.Tensor) -> list[LaidOut]:
+            return [x.gathered(x.read_block(block)) for x in stored.values()]
+
+        def turn(index: tf.Tensor, carry: list[LaidOut]) -> tuple[list, list, list]:
+            # Nothing here waits for the next block's weights, so they travel beside the products.
+            ahead = gathered((index + stride) % count)
             tensors.update({x: block_of(impl, value, index) for x, value in outer.items()})
-            tensors[begin.output] = carry
+            tensors.update(zip((op.outputs[0] for op in (begin, *stored)), carry, strict=True))
             for op in self._body:
-                with tf.name_scope(op.name):
-                    op.lower(lowering)
+                if op not in stored:
+                    with tf.name_scope(op.name):
+                        op.lower(lowering)
             kept, summed = self._kept, [op.inputs[0] for op in self._sums]
             last = tensors[self._end.inputs[0]]
-            return last, [tensors[x] for x in kept], [tensors[x] for x in summed]
+            return [last, *ahead], [tensors[x] for x in kept], [tensors[x] for x in summed]
 
-        first = outer[begin.inputs[0]]
-        last, kept, sums = impl.scan(len(begin.blocks), turn, first, True, begin.reverse)
+        first = [outer[begin.inputs[0]], *gathered(tf.constant((count - 1) * begin.reverse))]
+        (last, *_), kept, sums = impl.scan(count, turn, first, True, begin.reverse)
         tensors.update(outer | {self._end.output: last})
         tensors.update(zip(self._kept, map(Stacked, kept), strict=True))
         tensors.update(zip((op.output for op in self._sums), sums, strict=True))
 
 
 def nest_loops(operations: Sequence[mtf.Operation]) -> list[Any]:
-    users = collections.defaultdict(list)
-    for op in operations:
-        for x in op.inputs:
-            users[x].append(op)
+    users = users_of(operations)
     nested: list[Any] = []
     loop: list[mtf.Operation] = []
     for op in operations:

@@ -2,12 +2,12 @@
 
 from meshformer.compat import describe_handle, eagerly, mtf, tf, tf1
 from meshformer.compiler.flops import graph_flops
-from meshformer.compiler.loops import nest_loops
+from meshformer.compiler.generation import nest_generation
 from meshformer.compiler.meshes.base import LaidOutTensor, SlicedMesh
 from meshformer.compiler.meshes.placement import PlacementMesh
 from meshformer.compiler.meshes.simd import CollectiveKeys, SimdMesh
 from meshformer.compiler.meshes.xla import Cell, XlaMesh
-from meshformer.compiler.schedule import hoisted, needed, serialize
+from meshformer.compiler.schedule import cast_before_gathering, hoisted, needed, serialize
 from meshformer.compiler.step_graph import StepGraph, build_graph, tensor_specs
 from meshformer.config.errors import MeshformerError
 from meshformer.ops.recompute import is_recomputable
@@ -32,7 +32,9 @@ def _outputs(step: StepGraph, given: list[tf.Tensor], impl: SlicedMesh) -> dict[
         impl.step_seed = features["step_seed"][0] + features["row_index"][0]
     mesh, outputs = build_graph(step.build, features)
     operations = mesh.graph.operations
-    operations[:] = nest_loops(hoisted(needed(operations, outputs.values())))
+    operations[:] = hoisted(needed(operations, outputs.values()))
+    cast_before_gathering(operations, outputs.values())
+    operations[:] = nest_generation(operations, impl)
     lowering = mtf.Lowering(mesh.graph, {mesh: impl}, autostack=False)
     return {name: lowering.export_to_tf_tensor(x) for name, x in outputs.items()}
 

@@ -4,10 +4,12 @@ A device runs its operations strictly in turn. That keeps data in its cache, giv
 the same order of collectives, and makes peak memory a property of the graph.
 """
 
+import collections
 from collections.abc import Iterable
 
 from meshformer.compat import is_stateful, mtf, run_after, tf
 from meshformer.ops.loop import End
+from meshformer.ops.reshaping import is_cast
 
 
 def needed(operations: list[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> list[mtf.Operation]:
@@ -17,6 +19,24 @@ def needed(operations: list[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> li
         if op in live or not op.outputs or isinstance(op, End):
             live.update([op], (x.operation for x in op.inputs), getattr(op, "variables", ()))
     return [op for op in operations if op in live]
+
+
+def users_of(operations: Iterable[mtf.Operation]) -> dict[mtf.Tensor, list[mtf.Operation]]:
+    users = collections.defaultdict(list)
+    for op in operations:
+        for x in op.inputs:
+            users[x].append(op)
+    return users
+
+
+def cast_before_gathering(operations: list[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> None:
+    """Where a weight is stored split and only ever cast, half the bytes need travel."""
+    users, wanted = users_of(operations), set(outputs)
+    for op in operations:
+        if isinstance(op, mtf.Variable) and op.outputs[0] not in wanted:
+            readers = users[op.outputs[0]]
+            if len(readers) == 1 and is_cast(readers[0]):
+                op.gathered_dtype = readers[0].output.dtype
 
 
 def hoisted(operations: list[mtf.Operation]) -> list[mtf.Operation]:

@@ -1,14 +1,17 @@
 """The Mesh TensorFlow graph of each kind of step."""
 
 import functools
+import math
 from typing import Any
 
 from meshformer import ops
 from meshformer.compat import mtf, tf
 from meshformer.compiler.features import ModelFeatures
+from meshformer.compiler.generation import generate
 from meshformer.compiler.optimizers.gradients import Collect
 from meshformer.compiler.optimizers.update import Update, make_optimizer
 from meshformer.compiler.recompute import recompute_for_backward
+from meshformer.compiler.rollback import guard_state
 from meshformer.compiler.step_graph import Build
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
@@ -22,10 +25,14 @@ from meshformer.ops.loop import blocks_of, each_block
 from meshformer.ops.variables import slot_variable
 from meshformer.program import CacheShape, LossForm, Role, Step, Target
 from meshformer.program.batch_format import SAMPLE_WEIGHT
-from meshformer.program.scalars import PREFIX
+from meshformer.program.scalars import EARLIER_WEIGHT, PREFIX, PROCEED
 from meshformer.program.shapes import mesh_spec
 
 Outputs = dict[str, mtf.Tensor]
+
+# A GPU's library products cannot write into a stack, so a loop copies each activation that it keeps
+# in and out again. Up to this many blocks, that costs more than compiling each.
+_MOST_UNROLLED_ON_A_GPU = 16
 
 
 def _check_sizes(graph: mtf.Graph) -> None:
@@ -38,6 +45,10 @@ def _check_sizes(graph: mtf.Graph) -> None:
                     raise ValueError(
                         f"{op.name} gets {name} of the sizes {sizes[name]} and {size}."
                     )
+
+
+def _if_finite(flag: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.math.is_finite(x), flag, 0.0)
 
 
 class StepBuilder:
@@ -53,6 +64,17 @@ class StepBuilder:
     def model(self, mode: ModeKeys) -> Any:
         return self._model_class(self.hparams, mode, self.hparams.problem_hparams)
 
+    def _loops_from(self) -> float:
+        hparams = self.hparams
+        if not (self._is_xla and hparams.scan_layers):
+            return math.inf
+        keeps_little = hparams.recompute_grads or hparams.storage_layout
+        return (
+            _MOST_UNROLLED_ON_A_GPU + 1
+            if self._target.platform == "gpu" and not keeps_little
+            else 2
+        )
+
     def build(self, step: Step) -> Build:
         method = getattr(self, step.kind)
         if step.cache:
@@ -61,7 +83,7 @@ class StepBuilder:
 
         def build(features: Features, mesh: mtf.Mesh) -> Outputs:
             known = graph_state(mesh.graph)
-            known.allows_loops = self._is_xla and self.hparams.scan_layers
+            known.loops_from = self._loops_from()
             known.row_mask = features.get("row_mask")
             return method(features, mesh)
 
@@ -139,8 +161,10 @@ class StepBuilder:
             for name, x in features.items()
             if name.startswith(PREFIX)
         }
-        loss_scale, earlier = scalars.pop("loss_scale"), scalars.pop("earlier_weight")
+        loss_scale, is_first = scalars.pop("loss_scale"), scalars.pop("is_first", None)
+        start = len(mesh.graph.operations)
         _, metrics = self._forward(ModeKeys.TRAIN, features, mesh)
+        proceed = ops.local(_if_finite, [scalars.pop("proceed"), metrics["loss"]], [], tf.float32)
 
         # Gradients are of `dy` times the loss, and `scale` is the sum of all microbatches' `dy`.
         dy = scale = loss_scale if hparams.activation_dtype == "float16" else None
@@ -148,7 +172,8 @@ class StepBuilder:
             rows = float(features["row_mask"].shape[0])
             weight = metrics.get("loss_weight") or mtf.constant(mesh, rows)
             unit = loss_scale * (1 / (hparams.batch_size * hparams.max_length))
-            dy, scale = unit * weight, unit * (earlier + weight)
+            metrics[EARLIER_WEIGHT] = scalars.pop("earlier_weight") + weight
+            dy, scale = unit * weight, unit * metrics[EARLIER_WEIGHT]
         collected = {}
         for variable, grad in self._backward(metrics["loss"], dy).items():
             total = None
@@ -159,19 +184,23 @@ class StepBuilder:
         if last:
             factor = scale and ratio(Mean(mtf.constant(mesh, 1.0), scale))
             grads = {variable: grad for variable, (grad,) in collected.items()}
-            update = Update(
-                make_optimizer(hparams), grads, scalars, factor, self._target.bucket_bytes
-            )
-            metrics["gradient_norm"] = update.output
-        return metrics
+            metrics["gradient_norm"], proceed = Update(
+                make_optimizer(hparams), grads, scalars, factor, proceed, self._target.bucket_bytes
+            ).outputs
+        guard_state(mesh.graph, start, is_first, proceed if last else None)
+        return metrics | {PROCEED: proceed}
 
     def prefill(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
-        """Fills a cache from the inputs and the prompts. It is built before the other two."""
+        """Fills a cache from the inputs and the prompts. It is built before the others."""
         self.model(ModeKeys.PREDICT).start_decoding(features, mesh, entries)
         return {}
 
     def decode(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
         return {"logits": self.model(ModeKeys.PREDICT).decoding_step(features, mesh, entries)}
+
+    def generate(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
+        last = generate(self.model(ModeKeys.PREDICT), features, mesh, entries)
+        return {"tokens": last.tokens, "scores": last.scores}
 
     def reorder(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
         """Row i of a cache continues from row i + moves[i]."""

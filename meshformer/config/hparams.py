@@ -47,6 +47,12 @@ class HParams(Options):
         choices=("auto", "xla", "simd", "placement"),
     )
     scan_layers: bool = option(True, "Under `xla`, equal blocks are compiled once, as a loop.")
+    fused_attention: str = option(
+        "auto",
+        "Under `xla`, the kernel for attention. `auto` is cuDNN's on a GPU and splash on a TPU.",
+        choices=("auto", "none", "cudnn", "splash"),
+    )
+    deterministic: bool = option(False, "Ask an accelerator for steps that repeat bit for bit.")
     storage_layout: str = option(
         "", "Further splits for stored weights and optimizer state only, as `d_model:batch`."
     )
@@ -194,6 +200,9 @@ class HParams(Options):
         "Adafactor", "The update rule.", choices=("Adafactor", "Adam", "AdamW", "SGD")
     )
     clip_grad_norm: float = option(0.0, "Largest global gradient norm; 0 does not clip.", low=0)
+    max_skipped_steps: int = option(
+        0, "Steps in a row that may be skipped for a loss or a gradient that is not finite.", low=0
+    )
     weight_decay: float = option(1e-6, "AdamW's decay; norm scales and biases have none.", low=0)
     optimizer_adam_beta1: float = fraction(0.85, "Decay of Adam's mean.")
     optimizer_adam_beta2: float = fraction(0.997, "Decay of Adam's second moment.")

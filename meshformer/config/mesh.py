@@ -154,6 +154,16 @@ class Partition:
             for start, size in zip(starts, self.slice_shape, strict=True)
         )
 
+    def indices(self, devices: Iterable[int]) -> list[int]:
+        """Those entries of the flattened tensor that any of these devices holds."""
+        held = set()
+        for device in devices:
+            flat = [0]
+            for part, size in zip(self.region(device), self.shape, strict=True):
+                flat = [size * before + i for before in flat for i in range(part.start, part.stop)]
+            held.update(flat)
+        return sorted(held)
+
     def is_first_copy(self, device: int) -> bool:
         """True for exactly one of the devices that hold the same slice."""
         coordinates = self.mesh.coordinates(device)

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.config.hparams import HParams
 
+# Float32's largest, with room for Adam's correction.
+_LARGEST_RATE = 1e36
+
 
 def _warmup(hparams: HParams) -> int:
     return max(hparams.learning_rate_warmup_steps, 1)
@@ -87,4 +90,9 @@ def learning_rate(hparams: HParams, step: int) -> float:
                 f"unknown factor {name!r} in the schedule. {suggestion(name, FACTORS)}"
             )
         rate *= FACTORS[name](hparams, step)
+    if not rate <= _LARGEST_RATE:
+        raise MeshformerError(
+            f"the learning rate is {rate:g} at step {step + 1}, which float32 cannot hold. Lower "
+            f"the factors of {hparams.learning_rate_schedule!r}."
+        )
     return rate

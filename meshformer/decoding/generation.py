@@ -13,8 +13,8 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.data import Vocabulary
 from meshformer.decoding.options import DecodeOptions
-from meshformer.decoding.search import Hypothesis, Sampler, beam_search, sample
-from meshformer.decoding.session import Session, decoder_of
+from meshformer.decoding.search import Hypothesis, beam_search, sample
+from meshformer.decoding.session import Sampler, Session, decoder_of
 from meshformer.program import Executor
 from meshformer.program.shapes import BatchShapes
 
@@ -164,7 +164,8 @@ class Generator:
         seen: collections.Counter[int],
     ) -> list[list[Hypothesis]]:
         model = decoder_of(self._source)
-        sampler = Sampler(options.temperature(self._hparams), options.top_k, options.top_p)
+        temperature = options.temperature(self._hparams)
+        sampler = Sampler(temperature, options.top_k, options.top_p, options.write_beam_scores)
         lines = []
         for number, row in enumerate(rows, 1):
             # Seeded by content, so a line's place does not matter; its repeats still differ.
@@ -200,4 +201,4 @@ class Generator:
             wanted = beams if options.return_beams else 1
             return beam_search(self.session, limits, eos_id, beams, options.alpha, wanted)
         randoms = [line.random for line in lines]
-        return sample(self.session, limits, eos_id, sampler, randoms, options.write_beam_scores)
+        return sample(self.session, limits, eos_id, sampler, randoms)

@@ -1,15 +1,14 @@
-"""Chooses tokens from logits. It runs on the host, one line at a time, so that neither the mesh
-nor the other lines of a batch can change a choice."""
+"""The search for each line's output. No choice depends on the mesh, or on a batch's other lines.
+
+The devices choose greedy and sampled tokens. Beams are ranked on the host.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-
-class Stepper(Protocol):
-    def step(self, ids: np.ndarray | None = None) -> np.ndarray: ...
-    def reorder(self, parents: np.ndarray) -> None: ...
+from meshformer.decoding.session import TURNS, Sampler, Session
 
 
 class Hypothesis(NamedTuple):
@@ -32,46 +31,28 @@ def _top(values: np.ndarray, count: int) -> np.ndarray:
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
-class Sampler(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
-
-    def draw(self, logits: np.ndarray, random: np.random.Generator) -> int:
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        ids = np.arange(len(logits))
-        if self.top_k or self.top_p < 1:
-            ids = _top(logits, self.top_k or len(logits))
-            mass = np.cumsum(weights[ids])
-            # Back in the order of ids, where rounding cannot swap two that are nearly equal.
-            ids = np.sort(ids[: np.searchsorted(mass, self.top_p * mass[-1]) + 1])
-        mass = np.cumsum(weights[ids])
-        return int(ids[np.searchsorted(mass, random.random() * mass[-1], side="right")])
-
-
 def sample(
-    stepper: Stepper,
+    session: Session,
     limits: Sequence[int],
     eos_id: int,
     sampler: Sampler,
     randoms: Sequence[np.random.Generator],
-    with_scores: bool,
 ) -> list[list[Hypothesis]]:
     """Greedy at temperature 0. A score is the output's log probability, at temperature 1."""
     outputs: list[list[int]] = [[] for _ in limits]
-    scores, ids = np.zeros(len(limits)), None
-    while open_rows := [
-        row for row, out in enumerate(outputs) if len(out) < limits[row] and out[-1:] != [eos_id]
-    ]:
-        logits = stepper.step(ids)
-        ids = logits.argmax(-1)
+    remaining, totals = np.array(limits), np.zeros(len(limits))
+    while remaining.any():
+        uniform = np.zeros((len(limits), TURNS))
+        for row in (open_rows := np.flatnonzero(remaining).tolist()):
+            uniform[row] = randoms[row].random(TURNS)
+        tokens, scores = session.generate(sampler, remaining, uniform)
         for row in open_rows:
-            if sampler.temperature:
-                ids[row] = sampler.draw(logits[row], randoms[row])
-            if with_scores:
-                scores[row] += log_softmax(logits[row])[ids[row]]
-            outputs[row].append(int(ids[row]))
-    return [[Hypothesis(out, float(score))] for out, score in zip(outputs, scores, strict=True)]
+            ids = tokens[row, : remaining[row]].tolist()
+            ids = ids[: ids.index(eos_id) + 1] if eos_id in ids else ids
+            outputs[row] += ids
+            totals[row] += scores[row, : len(ids)].sum(dtype=float)
+            remaining[row] = 0 if eos_id in ids else remaining[row] - len(ids)
+    return [[Hypothesis(ids, float(total))] for ids, total in zip(outputs, totals, strict=True)]
 
 
 class _Beams:
@@ -122,18 +103,18 @@ class _Beams:
 
 
 def beam_search(
-    stepper: Stepper, limits: Sequence[int], eos_id: int, size: int, alpha: float, wanted: int
+    session: Session, limits: Sequence[int], eos_id: int, size: int, alpha: float, wanted: int
 ) -> list[list[Hypothesis]]:
-    """The best `wanted` outputs of each line. The stepper has `size` rows for each line."""
+    """The best `wanted` outputs of each line. The session has `size` rows for each line."""
     lines = [_Beams(size, wanted, limit, alpha, eos_id) for limit in limits]
     ids = None
     while open_lines := [(n * size, line) for n, line in enumerate(lines) if not line.is_done]:
-        logits = stepper.step(ids)
+        logits = session.step(ids)
         ids, parents = np.zeros(len(logits), int), np.arange(len(logits))
         for first, line in open_lines:
             for row, (parent, token) in enumerate(
                 line.advance(logits[first : first + size]), first
             ):
                 ids[row], parents[row] = token, first + parent
-        stepper.reorder(parents)
+        session.reorder(parents)
     return [line.results() for line in lines]

@@ -1,6 +1,7 @@
 """A batch being decoded: its KV cache on the devices, and the steps that extend it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from meshformer.program import (
     signature_of,
 )
 from meshformer.program.feed import make_feed
+from meshformer.program.scalars import PREFIX
 from meshformer.program.shapes import BatchShapes
 from meshformer.program.token_format import TokenFormat
 
@@ -23,6 +25,17 @@ Ids = Sequence[int]
 
 # Caches that stay allocated and compiled, each for one shape of batch.
 KEPT_CACHES = 4
+# Tokens that the devices make before they come back to the host, which then can take a Ctrl-C.
+TURNS = 64
+
+
+class Sampler(NamedTuple):
+    """As `ops.sampling` reads it."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    with_scores: bool = False
 
 
 def decoder_of(source: ProgramSource) -> TokenFormat:
@@ -61,19 +74,29 @@ def _token_feed(ids: np.ndarray, position: np.ndarray) -> Batch:
     return {"ids": ids.astype(np.int32)[:, None], "position": position.astype(np.int32)[:, None]}
 
 
+def _loop_feed(sampler: Sampler, remaining: np.ndarray, uniform: np.ndarray) -> Batch:
+    kinds = np.float64, np.int32, np.float64, bool
+    values = sampler._replace(top_k=min(sampler.top_k, 2**31 - 1))
+    scalars = map(np.array, values, kinds)
+    feed = {PREFIX + name: x for name, x in zip(sampler._fields, scalars, strict=True)}
+    return feed | {"remaining": remaining.astype(np.int32)[:, None], "uniform": uniform}
+
+
 def decoding_steps(source: ProgramSource, rows: int, beams: int) -> list[tuple[Step, Signature]]:
     """Those that a session of `rows` needs, where shapes are fixed."""
     empty, zeros = [range(0)] * rows, np.zeros(rows, np.int32)
     inputs = empty if decoder_of(source).has_encoder else None
     cache, first = _prefill_feed(source.shapes, inputs, empty, 1)
-    feeds = {"prefill": first, "decode": make_feed(_token_feed(zeros, zeros), rows)}
+    feeds, token = {"prefill": first}, make_feed(_token_feed(zeros, zeros), rows)
     if beams > 1:
-        feeds["reorder"] = {"moves": zeros}
+        feeds |= {"decode": token, "reorder": {"moves": zeros}}
+    else:
+        feeds["generate"] = token | _loop_feed(Sampler(), zeros, np.zeros((rows, TURNS)))
     return [(Step(kind, cache), signature_of(feed)) for kind, feed in feeds.items()]
 
 
 class Session:
-    """Holds one batch at a time. `start`, and then `step` until the outputs are complete."""
+    """Holds one batch at a time. `start`, and then `generate` or `step` to the outputs' ends."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -95,11 +118,31 @@ class Session:
         self._position = np.array([len(row) for row in prompts])
         self._common = make_feed(_token_feed(self._ids, self._position), len(prompts))
 
+    def generate(
+        self, sampler: Sampler, remaining: np.ndarray, uniform: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The next tokens [rows, TURNS] and their scores, each drawn by one `uniform` number.
+
+        What follows a row's end token, or its `remaining` tokens, means nothing.
+        """
+        feed = self._common | _token_feed(self._ids, self._position)
+        outputs = self._executor.run(
+            Step("generate", self._cache), feed | _loop_feed(sampler, remaining, uniform)
+        )
+        tokens, scores = (
+            np.asarray(outputs[n]).reshape(uniform.shape) for n in ("tokens", "scores")
+        )
+        self._advance(tokens[:, -1], TURNS)
+        return tokens, scores
+
+    def _advance(self, ids: np.ndarray, count: int) -> None:
+        # Rows that have ended run on with the rest, at the last position.
+        self._ids, self._position = ids, np.minimum(self._position + count, self._cache.length - 1)
+
     def step(self, ids: np.ndarray | None = None) -> np.ndarray:
         """The logits [rows, vocabulary] of the first token, or of the one after `ids`."""
         if ids is not None:
-            # Rows that have ended run on with the rest, at the last position.
-            self._ids, self._position = ids, np.minimum(self._position + 1, self._cache.length - 1)
+            self._advance(ids, 1)
         feed = self._common | _token_feed(self._ids, self._position)
         logits = self._executor.run(Step("decode", self._cache), feed)["logits"]
         return np.asarray(logits)[:, 0, : self._vocab_size]

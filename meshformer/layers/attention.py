@@ -10,7 +10,14 @@ from meshformer.layers.context import Context, repeatable
 from meshformer.layers.noise import shared_dims
 from meshformer.layers.pooling import Runs
 from meshformer.layers.weights import weight
+from meshformer.ops.graph import graph_state
 from meshformer.program.initializers import Constant
+
+
+def _as_matrix(kernel: mtf.Tensor, dims: list[mtf.Dimension]) -> mtf.Tensor:
+    """Reordering a weight for one plain product pays if that is not done for every token."""
+    state = graph_state(kernel.graph)
+    return ops.transpose(kernel, dims) if state.reuses_weights and not state.loop else kernel
 
 
 class Projections:
@@ -54,8 +61,9 @@ class Projections:
         if parts not in self._kernels:
             return self.project(x, parts[0]) + self.project(x, parts[1:])
         kernel = self._kernels[parts]
-        part, heads, _, d_kv = kernel.shape.dims
+        part, heads, d_model, d_kv = kernel.shape.dims
         *batch, length, _ = x.shape.dims
+        kernel = _as_matrix(kernel, [d_model, part, heads, d_kv])
         y = ops.contract(x, kernel, [*batch, length, part, heads, d_kv])
         y = ops.add_bias(y, self._bias(parts, [part, heads, d_kv]))
         return ops.unstack(ops.transpose(y, [part, *batch, heads, length, d_kv]))
@@ -64,7 +72,9 @@ class Projections:
         *batch, heads, length, d_kv = y.shape.dims
         d_model = self._context.dims.d_model
         y = ops.transpose(y, [*batch, length, heads, d_kv])
-        y = ops.contract(y, self._output, [*batch, length, d_model])
+        y = ops.contract(
+            y, _as_matrix(self._output, [heads, d_kv, d_model]), [*batch, length, d_model]
+        )
         return ops.add_bias(y, self._bias("o", [d_model]))
 
     def _bias(self, parts: str, dims: list[mtf.Dimension]) -> mtf.Tensor | None:
@@ -83,7 +93,6 @@ def attend(
 ) -> mtf.Tensor:
     """Attention to keys and values (or keys that are both), with scaling and dropout."""
     hparams, (heads, length, d_kv) = context.hparams, q.shape[-3:]
-    memory = [ops.repeat_heads(x, heads) for x in memory]
     k, v = memory[0], memory[-1]
     if hparams.scale_attention:
         q *= d_kv.size**-0.5
@@ -100,6 +109,7 @@ def attend(
     )
     varied = [] if "heads" in shared else [heads]
     if "length" in shared:
+        k, v = (ops.repeat_heads(x, heads) if rate else x for x in (k, v))
         v = context.drop(v, rate, shared, varied + [v.shape[-2]] * ("memory_length" not in shared))
     elif rate and "memory_length" not in shared:
         keys = ops.random_keys(context.noise.seeds(shared), context.noise.salt(), [*varied, length])

@@ -60,7 +60,7 @@ def _norm(x: mtf.Tensor, norm: Norm, context: Context) -> mtf.Tensor:
 def _residual(x: mtf.Tensor, scope: str, layer: Layer, norm: Norm, context: Context) -> mtf.Tensor:
     with tf1.variable_scope(scope), recomputable(x.graph, context.hparams.recompute_grads):
         y = context.dropout(layer(_norm(x, norm, context), context))
-    return x + y
+    return ops.residual(x, y)
 
 
 def _loop(
@@ -93,7 +93,9 @@ def layer_stack(x: mtf.Tensor, layer_types: list[str], context: Context) -> mtf.
     scopes = [f"{layer_type}_{index}" for index, layer_type in enumerate(layer_types)]
     # How many layers each stage of the stack has: None for one, or those of the loop.
     sizes: list[int | None] = [None] * (len(layers) + 1)
-    if repeats := longest_repeats(layers) if graph_state(mesh.graph).allows_loops else None:
+    least = graph_state(mesh.graph).loops_from
+    repeats = longest_repeats(layers) if least <= len(layers) else None
+    if repeats and repeats.blocks >= least:
         size = repeats.period * repeats.blocks
         sizes[repeats.start : repeats.start + size] = [size]
 

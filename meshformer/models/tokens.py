@@ -8,6 +8,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.layers.context import Mean, Tokens
 from meshformer.models.base import Features, MtfModel
+from meshformer.ops.graph import graph_state
 from meshformer.ops.hashing import fold
 
 
@@ -35,6 +36,8 @@ class TokenFeature:
         name: str,
     ) -> None:
         self._model, self._problem, self._mesh = model, problem, mesh
+        # A model may have put features of its own making in the place of those that were fed.
+        self._name, self._is_fed = name, hasattr(features, "as_fed") and f"{name}_mask" in features
         ids = _rows(features, name)
         if ids is None or ids.shape.rank != 2 or not ids.shape.is_fully_defined():
             raise MeshformerError(f'features["{name}"] must be [batch, length], of known size.')
@@ -84,16 +87,13 @@ class TokenFeature:
             position = self.imported(offsets - tf.searchsorted(self._example, self._example))
         else:
             position = mtf.import_tf_tensor(self._mesh, offsets, [("length", ids.shape[1])])
-        key_segment = segment
+        query_segment = key_segment = None if segment is None else self.imported(segment)
         if hide_padding:
-            key_segment = self._real if segment is None else segment * self._real
-        return Tokens(
-            self.imported(ids),
-            position,
-            self.imported(tf.cast(real, tf.float32)),
-            None if segment is None else self.imported(segment),
-            None if key_segment is None else self.imported(key_segment),
-        )
+            key_segment = self.imported(self._real if segment is None else segment * self._real)
+        if self._is_fed and (self._name == "inputs" or not hide_padding):
+            graph_state(self._mesh.graph).counted_segments += [query_segment, key_segment]
+        real = self.imported(tf.cast(real, tf.float32))
+        return Tokens(self.imported(ids), position, real, query_segment, key_segment)
 
     def tokens_with_gaps(self) -> Tokens:
         """Only the padding at a row's end is hidden: before that, it marks a missing token."""

@@ -50,10 +50,16 @@ class MtfTransformer(TokenFormat, MtfModel):
         self, features: Features, mesh: mtf.Mesh, entries: CacheEntries
     ) -> mtf.Tensor:
         """Logits [batch, 1, vocab] after each row's `ids` [batch, 1] at its `position`."""
+        ids, position = (
+            self.import_feature(mesh, features[n], "step") for n in ("ids", "position")
+        )
+        return self.logits_after(ids, position, features, entries)
+
+    def logits_after(
+        self, ids: mtf.Tensor, position: mtf.Tensor, features: Features, entries: CacheEntries
+    ) -> mtf.Tensor:
         with tf1.variable_scope("transformer"):
-            ids, position = (
-                self.import_feature(mesh, features[n], "step") for n in ("ids", "position")
-            )
+            mesh = ids.mesh
             tokens = Tokens(ids, position, mtf.ones(mesh, ids.shape))
             noise = self.noise(features, mesh, features["ids"].shape[0])
             context = self._context("decoder", tokens, noise)

@@ -11,7 +11,7 @@ from meshformer.ops.heads import repeat_heads, rotary_tables, rotate
 from meshformer.ops.loss import softmax_loss
 from meshformer.ops.norm import layer_norm, rms_norm
 from meshformer.ops.random import dropout, random_keys, uniform
-from meshformer.ops.reshaping import add_bias, cast, split, transpose, unstack
+from meshformer.ops.reshaping import add_bias, cast, residual, split, transpose, unstack
 from meshformer.ops.routing import Groups, admit, choose
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "lookup",
     "random_keys",
     "repeat_heads",
+    "residual",
     "rms_norm",
     "rotary_tables",
     "rotate",

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from meshformer.compat import mtf, tf
 from meshformer.ops import attention_kernel as kernel
+from meshformer.ops.attention_hole import Offer
 from meshformer.ops.attention_kernel import Keys, Pattern, Queries
 from meshformer.ops.base import Devices, LaidOut, Op, aligned, like, to_float32
-from meshformer.ops.fusion import fused
+from meshformer.ops.graph import graph_state
+from meshformer.ops.heads import for_each_group, for_each_head
 
 Totals = list[LaidOut]
 
@@ -36,10 +38,17 @@ class _Ring:
     """One lowering's view of the queries, and of the block of keys that is passing by."""
 
     def __init__(
-        self, on: Devices, tensors: list[Any], values: Conditions, pattern: Pattern
+        self, on: Devices, tensors: list[Any], values: Conditions, forward: "_Attention"
     ) -> None:
         q, k, _, *rest = tensors
-        self._on, self._pattern, self._conditions = on, pattern, Conditions(*rest)
+        self._on, self._pattern, self._conditions = on, forward.pattern, Conditions(*rest)
+        self._offer = None
+        if on.target.attention_kernel and on.size(q.shape[-2]) > 1:
+            has_bias = values.bias is not None
+            self._offer = Offer(on.impl, forward.pattern, has_bias, forward.shared, forward.counted)
+        # Where only the queries' heads are split, a device's own need not form whole groups.
+        self._heads = q.shape[-3], k.shape[-3]
+        self._spreads = len(set(map(on.axis, self._heads))) > 1
         *self._leading, self._length, _ = q.shape.dims
         self._memory = k.shape[-2]
         self.axis = on.axis(self._length)
@@ -56,6 +65,12 @@ class _Ring:
             return None
         target = [*self._leading, self._length, None]
         return self._on.map(aligned, getattr(values, name), tensor.shape.dims, target)
+
+    def spread(self, x: LaidOut) -> LaidOut:
+        return for_each_head(self._on, x, *self._heads) if self._spreads else x
+
+    def collected(self, dx: LaidOut) -> LaidOut:
+        return for_each_group(self._on, dx, *self._heads) if self._spreads else dx
 
     def shifts(self) -> list[int]:
         """How far each block of keys that some query may see has to travel, in order."""
@@ -82,7 +97,7 @@ class _Ring:
             run = functools.partial(self._run, shift, segment)
             return [segment, k, v], *visit(run, k, v, own, theirs)
 
-        start = turn(first, first, ([self._key_segment, k, v], [], []))
+        start = turn(first, first, ([self._key_segment, *map(self.spread, (k, v))], [], []))
         _, own, theirs = self._on.repeat(len(rest), lambda i, x: turn(first + 1 + i, 1, x), start)
         return own, self._passed(theirs, -shifts[-1])
 
@@ -107,7 +122,9 @@ class _Ring:
                 index = (index + 1) * pattern.stride - 1
             if segment is not None:
                 segment = tf.reshape(segment, [*segment.shape[:-1], 1, 1, -1])
-            return fn(*rest[3:], Queries(*rest[:3]), Keys(index, segment), pattern, lag, on.tiling)
+            sides = Queries(*rest[:3]), Keys(index, segment)
+            ours = fn(*rest[3:], *sides, pattern, lag, on.target.tiling)
+            return self._offer(rest[3:-1], ours, *sides, lag, is_home) if self._offer else ours
 
         return on.map(on_slices, on.indices(memory), key_segment, *self.queries, *arguments)
 
@@ -119,14 +136,16 @@ class _Attention(Op):
         outputs = [like(q), (q.shape.dims[:-1], tf.float32)]
         whole = [q.shape[-1], *(conditions.bias.shape[1:] if conditions.bias else [])]
         super().__init__("attention", [q, k, v, *conditions], outputs, whole)
-        self.pattern = pattern
+        self.pattern, segments = pattern, {conditions.query_segment, conditions.key_segment}
+        self.shared = len(segments) == 1
+        self.counted = segments <= {None, *graph_state(q.graph).counted_segments}
 
     def backward(self, dy: mtf.Tensor, _: None) -> list[mtf.Tensor]:
         return _AttentionGradient(dy, self).outputs
 
     def compute(self, on: Devices, q: LaidOut, k: LaidOut, v: LaidOut, *rest: Any) -> LaidOut:
         values = Conditions(*rest)
-        ring = _Ring(on, self.arguments, values, self.pattern)
+        ring = _Ring(on, self.arguments, values, self)
 
         def visit(
             run: Any, k: LaidOut, v: LaidOut, own: Totals, _: Totals
@@ -155,38 +174,34 @@ def _merge_all(results: tf.Tensor, log_sums: tf.Tensor) -> tuple[tf.Tensor, tf.T
     return tf.reduce_sum(to_float32(results) * tf.exp(log_sums - log_sum), 0), log_sum
 
 
-@fused
-def _expected(dy: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(to_float32(dy) * to_float32(y), -1, keepdims=True)
-
-
 class _AttentionGradient(Op):
     def __init__(self, dy: mtf.Tensor, forward: _Attention) -> None:
         outputs = [like(x) for x in forward.arguments[:4] if x is not None]
         super().__init__("attention_gradient", [dy, *forward.outputs, *forward.arguments], outputs)
-        self._pattern = forward.pattern
+        self._forward = forward
 
     def compute(
         self, on: Devices, dy: LaidOut, y: LaidOut, log_sum: LaidOut, *arguments: Any
     ) -> LaidOut:
         q, k, v, *rest = arguments
         values = Conditions(*rest)
-        ring = _Ring(on, self.arguments[3:], values, self._pattern)
-        per_query = on.map(tf.expand_dims, log_sum, -1), on.map(_expected, dy, y)
+        ring = _Ring(on, self.arguments[3:], values, self._forward)
+        log_sum = on.map(tf.expand_dims, log_sum, -1)
 
         def visit(
             run: Any, k: LaidOut, v: LaidOut, own: Totals, theirs: Totals
         ) -> tuple[Totals, Totals]:
-            parts = run(kernel.attend_gradients, dy, *per_query, q, k, v, values.bias)
+            parts = run(kernel.attend_gradients, dy, y, log_sum, q, k, v, values.bias)
             if own:
                 totals = [own[0], *theirs, *own[1:]]
                 parts = [on.map(kernel.plus, *pair) for pair in zip(totals, parts, strict=True)]
             return [parts[0], *parts[3:]], list(parts[1:3])
 
         (dq, *dbiases), memory = ring.circulate(visit, k, v)
-        gradients = [on.map(tf.cast, total, self.output.dtype) for total in (dq, *memory)]
+        dq, *memory = (on.map(tf.cast, total, self.output.dtype) for total in (dq, *memory))
         *batch, _, length, _ = self.output.shape.dims
-        return *gradients, *(on.summed(dbias, [*batch, length]) for dbias in dbiases)
+        dbiases = [on.summed(dbias, [*batch, length]) for dbias in dbiases]
+        return dq, *map(ring.collected, memory), *dbiases
 
 
 def attention(
@@ -194,6 +209,6 @@ def attention(
 ) -> mtf.Tensor:
     """`softmax(q k) v` for tensors of [batch..., heads, length, d_kv], with unscaled scores.
 
-    A query that may see no key gives zeros.
+    Keys and values may have fewer heads, each for a group. A query that sees no key gives zeros.
     """
     return _Attention(q, k, v, conditions, pattern).output

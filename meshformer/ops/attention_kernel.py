@@ -1,9 +1,11 @@
 """Attention of one device's queries to one block of keys, a strip of queries at a time.
 
 Only one strip's scores exist at once, and none are kept for the gradient, so memory is linear in
-the length. Tensors are [batch..., heads, length, d_kv].
+the length. Tensors are [batch..., heads, length, d_kv]; keys and values may have fewer heads,
+each of which serves a group of neighbours.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -146,7 +148,7 @@ def _score_gradients(
     return tf.cast(weights, scores.dtype), tf.cast(dscores, scores.dtype)
 
 
-@fused
+@functools.partial(fused, reluctance=8)
 def _attend_one(
     q: tf.Tensor,
     k: tf.Tensor,
@@ -156,11 +158,28 @@ def _attend_one(
     keys: Keys,
     pattern: Pattern,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """One query, as in decoding, where starting a matrix product costs more than its work."""
-    scores = tf.expand_dims(tf.reduce_sum(to_float32(q) * to_float32(k), -1), -2)
+    """One query, as in decoding, where starting each product apart costs more than its work."""
+    *batch, heads, _, d_kv = q.shape
+    groups, length = [*batch, k.shape[-3], heads // k.shape[-3]], k.shape[-2]
+    scores = tf.matmul(tf.reshape(q, [*groups, d_kv]), k, transpose_b=True)
+    scores = tf.reshape(scores, [*batch, heads, 1, length])
     weights, log_sum = _softmax(scores, bias, queries, keys, pattern)
-    y = tf.reduce_sum(tf.reshape(weights, [*v.shape[:-1], 1]) * to_float32(v), -2, keepdims=True)
-    return tf.cast(y, v.dtype), log_sum
+    return tf.reshape(tf.matmul(tf.reshape(weights, [*groups, length]), v), q.shape), log_sum
+
+
+def _repeated(x: tf.Tensor, heads: int) -> tf.Tensor:
+    *batch, own, length, d_kv = x.shape
+    if own == heads:
+        return x
+    spread = tf.broadcast_to(tf.expand_dims(x, -3), [*batch, own, heads // own, length, d_kv])
+    return tf.reshape(spread, [*batch, heads, length, d_kv])
+
+
+def _group_sums(x: tf.Tensor, groups: int) -> tf.Tensor:
+    *batch, heads, length, d_kv = x.shape
+    if heads == groups:
+        return x
+    return tf.reduce_sum(tf.reshape(x, [*batch, groups, heads // groups, length, d_kv]), -3)
 
 
 def _cut_sides(queries: Queries, keys: Keys, rows: slice, columns: slice) -> tuple[Queries, Keys]:
@@ -189,6 +208,7 @@ def attend(
     if q.shape[-2] == 1:
         return _attend_one(q, k, v, bias, queries, keys, pattern)
     outputs, log_sums = [], []
+    k, v = _repeated(k, q.shape[-3]), _repeated(v, q.shape[-3])
     for columns, strips in _strips(q, k, pattern, lag, tiling).items():
         k_part, v_part = _cut(k, -2, slice(*columns)), _cut(v, -2, slice(*columns))
         for rows in strips:
@@ -213,10 +233,15 @@ def merge(
     return merged, log_sum
 
 
+@fused
+def _expected(dy: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(to_float32(dy) * to_float32(y), -1, keepdims=True)
+
+
 def attend_gradients(
     dy: tf.Tensor,
+    y: tf.Tensor,
     log_sum: tf.Tensor,
-    expected: tf.Tensor,
     q: tf.Tensor,
     k: tf.Tensor,
     v: tf.Tensor,
@@ -229,8 +254,10 @@ def attend_gradients(
 ) -> tuple[tf.Tensor, ...]:
     """These keys' share of the gradients of q, k, v and, if there is one, the bias, in float32.
 
-    `log_sum` is over all keys, and `expected` is each query's sum of `dy` times its result.
+    `y` and `log_sum` are over all keys.
     """
+    expected, groups = _expected(dy, y), k.shape[-3]
+    k, v = _repeated(k, q.shape[-3]), _repeated(v, q.shape[-3])
     dqs, dks, dvs, dbias = [], _SpanSum(k), _SpanSum(k), None
     for span, strips in _strips(q, k, pattern, lag, tiling).items():
         columns = slice(*span)
@@ -251,7 +278,7 @@ def attend_gradients(
                 dbias = plus(dbias, tf.math.unsorted_segment_sum(per_pair, index, count))
         dks.add(dk, columns)
         dvs.add(dv, columns)
-    gradients = to_float32(_joined(dqs)), dks.total(), dvs.total()
+    gradients = to_float32(_joined(dqs)), *(_group_sums(x.total(), groups) for x in (dks, dvs))
     return gradients if bias is None else (*gradients, tf.reshape(dbias, bias.shape))
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from meshformer.compat import mtf, tf
 from meshformer.program import Target
-from meshformer.program.target import Tiling
 
 Dims = Sequence[mtf.Dimension]
 # One slice for each device, perhaps with a sum over some mesh axes still to be taken.
@@ -40,8 +39,8 @@ class Devices:
         self.impl = impl
 
     @property
-    def tiling(self) -> Tiling:
-        return getattr(self.impl, "target", Target()).tiling
+    def target(self) -> Target:
+        return getattr(self.impl, "target", Target())
 
     def variable(self, variable: mtf.Variable) -> Any:
         """Its slices, to read and to change."""
@@ -57,6 +56,15 @@ class Devices:
         for index in range(count):
             carry = turn(index, carry)
         return carry
+
+    def after(self, earlier: list[LaidOut], *xs: LaidOut) -> list[LaidOut]:
+        """All of them, such that nothing that reads `xs` starts before the `earlier` ones exist.
+
+        XLA orders and fuses as it likes. The other meshes run operations in turn.
+        """
+        return (
+            self.impl.barrier([*earlier, *xs]) if hasattr(self.impl, "barrier") else [*earlier, *xs]
+        )
 
     def map(self, fn: Callable[..., Any], *xs: Any) -> LaidOut:
         """Runs `fn` on each device's slices. Arguments that are not laid out pass unchanged."""

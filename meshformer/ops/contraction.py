@@ -17,9 +17,12 @@ def matmul(a: tf.Tensor, b: tf.Tensor, flip_a: bool = False, flip_b: bool = Fals
     """oneDNN's plain product reads narrow operands where they lie, and runs at half speed if it
     has to walk down the columns of aliased rows. Its batched product packs them first."""
     rows = a.shape[-1 if flip_a else -2]
+    if flip_b and not flip_a and a.shape.rank == b.shape.rank == 2 and 1 < rows <= 64 < b.shape[0]:
+        # Decoding's logits: the table is read where it lies only if it comes first.
+        return tf.transpose(tf.matmul(b, a, transpose_b=True))
     walks_a = flip_a and a.shape[-1] % ALIASED_STRIDE == 0
     # The columns of `b` are walked once, which matters only if `a` has few rows.
-    walks_b = not flip_b and b.shape[-1] % ALIASED_STRIDE == 0 and 32 < rows < 512
+    walks_b = not flip_b and b.shape[-1] % ALIASED_STRIDE == 0 and 4 < rows < 512
     narrow = min(rows, b.shape[-2 if flip_b else -1]) <= 512
     if a.shape.rank == b.shape.rank == 2 and narrow and (walks_a or walks_b):
         return tf.squeeze(tf.matmul(tf.expand_dims(a, 0), tf.expand_dims(b, 0), flip_a, flip_b), 0)

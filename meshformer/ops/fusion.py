@@ -40,15 +40,18 @@ def _traced(kernel: Callable[..., Any], arguments: tuple[Any, ...], compiled: bo
         return function.get_concrete_function(*specs)
 
 
-def fused(kernel: Kernel) -> Kernel:
-    """Arguments are tensors, hashable constants, or tuples of those."""
+def fused(kernel: Kernel, reluctance: int = 1) -> Kernel:
+    """Arguments are tensors, hashable constants, or tuples of those.
+
+    A kernel that gains little by fusing is compiled only from `reluctance` times the usual size.
+    """
     functions: dict[tuple[Any, ...], Any] = {}
 
     @functools.wraps(kernel)
     def call(*arguments: Any) -> Any:
         flat = tf.nest.flatten(arguments)
         tensors = [x for x in flat if isinstance(x, tf.Tensor)]
-        compiled = max(x.shape.num_elements() for x in tensors) >= COMPILE_FROM
+        compiled = max(x.shape.num_elements() for x in tensors) >= reluctance * COMPILE_FROM
         key = compiled, *((*x.shape, x.dtype.name) if isinstance(x, tf.Tensor) else x for x in flat)
         if key not in functions:
             functions[key] = _traced(kernel, arguments, compiled)

@@ -1,6 +1,7 @@
 """What is known of the graph that is being built, apart from its operations."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from meshformer.compat import mtf, tf
@@ -11,11 +12,15 @@ if TYPE_CHECKING:
 
 @dataclass
 class GraphState:
-    # Set by the compiler: whether equal blocks may be built as a loop, and which rows are real.
-    allows_loops: bool = False
+    # Set by the compiler: from how many equal blocks on they are a loop, and which rows are real.
+    loops_from: float = math.inf
     row_mask: tf.Tensor | None = None
     # Whether this graph is part of decoding, which an encoder's layers get no cache to see.
     is_decoding: bool = False
+    # Whether what comes from the weights alone is computed once for many tokens.
+    reuses_weights: bool = False
+    # Segments that are the batch's own, which `program.attention.count_segments` has seen.
+    counted_segments: list[mtf.Tensor] = field(default_factory=list)
     # The loop whose body is being built.
     loop: "LayerLoop | None" = None
 

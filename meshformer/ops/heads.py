@@ -53,6 +53,28 @@ def _sources(on: Devices, heads: mtf.Dimension, memory_heads: mtf.Dimension) -> 
     return on.map(lambda i, first: i // group - first, on.indices(heads), on.offset(memory_heads))
 
 
+def for_each_head(
+    on: Devices, x: LaidOut, heads: mtf.Dimension, memory_heads: mtf.Dimension
+) -> LaidOut:
+    sources = _sources(on, heads, memory_heads)
+    return on.map(lambda x, sources: tf.gather(x, sources, axis=-3), x, sources)
+
+
+def for_each_group(
+    on: Devices, dy: LaidOut, heads: mtf.Dimension, memory_heads: mtf.Dimension
+) -> LaidOut:
+    """The gradient of `for_each_head`."""
+
+    def add_up(dy: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
+        *batch, count, length, d_kv = dy.shape
+        groups = tf.one_hot(sources, on.size(memory_heads), axis=0)
+        total = tf.matmul(groups[None], tf.reshape(to_float32(dy), [-1, count, length * d_kv]))
+        return tf.cast(tf.reshape(total, [*batch, groups.shape[0], length, d_kv]), dy.dtype)
+
+    total = on.map(add_up, dy, _sources(on, heads, memory_heads))
+    return on.summed(total, [heads] if on.axis(memory_heads) is None else [])
+
+
 class _RepeatHeads(Op):
     def __init__(self, x: mtf.Tensor, heads: mtf.Dimension) -> None:
         *batch, _, length, d_kv = x.shape.dims
@@ -62,8 +84,7 @@ class _RepeatHeads(Op):
         return [_SumHeads(dy, self.inputs[0]).output]
 
     def compute(self, on: Devices, x: LaidOut) -> LaidOut:
-        sources = _sources(on, self.output.shape[-3], self.inputs[0].shape[-3])
-        return on.map(lambda x, sources: tf.gather(x, sources, axis=-3), x, sources)
+        return for_each_head(on, x, self.output.shape[-3], self.inputs[0].shape[-3])
 
 
 class _SumHeads(Op):
@@ -71,16 +92,7 @@ class _SumHeads(Op):
         super().__init__("sum_heads", [dy], [like(x)])
 
     def compute(self, on: Devices, dy: LaidOut) -> LaidOut:
-        heads, memory_heads = self.inputs[0].shape[-3], self.output.shape[-3]
-        shape = on.impl.slice_shape(self.output.shape)
-
-        def add_up(dy: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
-            groups = tf.one_hot(sources, shape[-3], axis=0)
-            flat = tf.reshape(to_float32(dy), [-1, dy.shape[-3], shape[-2] * shape[-1]])
-            return tf.cast(tf.reshape(tf.matmul(groups[None], flat), shape), dy.dtype)
-
-        total = on.map(add_up, dy, _sources(on, heads, memory_heads))
-        return on.summed(total, [heads] if on.axis(memory_heads) is None else [])
+        return for_each_group(on, dy, self.inputs[0].shape[-3], self.output.shape[-3])
 
 
 def repeat_heads(x: mtf.Tensor, heads: mtf.Dimension) -> mtf.Tensor:

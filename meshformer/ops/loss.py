@@ -26,6 +26,10 @@ class _Settings:
     with_accuracy: bool
 
 
+def _masked(logits: tf.Tensor, ids: tf.Tensor, settings: _Settings) -> tf.Tensor:
+    return tf.where(ids < settings.vocab_size, logits, MASKED) if settings.padded else logits
+
+
 @fused
 def _statistics(
     logits: tf.Tensor, targets: tf.Tensor, ids: tf.Tensor, settings: _Settings
@@ -40,8 +44,7 @@ def _statistics(
     if settings.smoothing:
         total = tf.reduce_sum(tf.where(real, logits, 0.0) if settings.padded else logits, 1)
         wanted += settings.smoothing * (total / settings.vocab_size - wanted)
-    if settings.padded:
-        logits = tf.where(real, logits, MASKED)
+    logits = _masked(logits, ids, settings)
     largest = tf.reduce_max(logits, 1)
     exponentials = tf.exp(logits - largest[:, None])
     rows = [largest, tf.reduce_sum(exponentials, 1), wanted]
@@ -67,6 +70,7 @@ def _combine(parts: tf.Tensor, settings: _Settings) -> tuple[tf.Tensor, ...]:
 
 @fused
 def _logits_gradient(
+    logits: tf.Tensor | None,
     exponentials: tf.Tensor,
     statistics: tf.Tensor,
     log_z: tf.Tensor,
@@ -76,7 +80,11 @@ def _logits_gradient(
     settings: _Settings,
     dtype: tf.DType,
 ) -> tf.Tensor:
-    factor = weights * tf.exp(statistics[0] - log_z) * (1 + 2 * settings.z_loss * log_z)
+    factor = weights * (1 + 2 * settings.z_loss * log_z)
+    if logits is None:
+        factor *= tf.exp(statistics[0] - log_z)
+    else:
+        exponentials = tf.exp(_masked(to_float32(logits), ids, settings) - log_z[:, None])
     weights = weights[:, None]
     wanted = tf.where(tf.equal(ids, targets[:, None]), (1 - settings.smoothing) * weights, 0.0)
     if settings.smoothing:
@@ -120,7 +128,7 @@ class _SoftmaxLoss(Op):
         (vocab, depth), row_dims = self.inputs[1].shape.dims, self.inputs[2].shape.dims
         row_shape = [on.size(dim) for dim in row_dims]
         rows = math.prod(row_shape)
-        most = max(on.tiling.loss_rows, on.tiling.loss_elements // on.size(vocab))
+        most = max(on.target.tiling.loss_rows, on.target.tiling.loss_elements // on.size(vocab))
         step = math.ceil(rows / math.ceil(rows / most))
         sizes = [min(step, rows - start) for start in range(0, rows, step)]
 
@@ -131,19 +139,24 @@ class _SoftmaxLoss(Op):
             return on.map(lambda *xs: reshape(tf.concat(xs, 0), [*row_shape, *rest]), *parts)
 
         ids, table = on.indices(vocab), on.map(tf.cast, table, dtype)
-        losses, best, dxs, dtable = [], [], [], None
+        losses, best, dxs, dtable = list[LaidOut](), [], list[LaidOut](), None
         pieces = chunks(x, on.size(depth)), chunks(targets), chunks(weights)
         for piece, wanted, weight in zip(*pieces, strict=True):
+            if dxs:
+                losses[-1], dxs[-1], dtable, piece = on.after([losses[-1], dxs[-1], dtable], piece)
+            elif losses:
+                losses[-1], piece = on.after(losses[-1:], piece)
             logits = on.map(lambda a, b: tf.matmul(a, b, transpose_b=True), piece, table)
-            exponentials, own = on.map(
-                _statistics, on.summed(logits, [depth]), wanted, ids, settings
-            )
+            logits = on.summed(logits, [depth])
+            exponentials, own = on.map(_statistics, logits, wanted, ids, settings)
             log_z, loss, *best_ids = on.map(_combine, on.stacked(own, vocab), settings)
             losses.append(loss)
             best += best_ids
             if self._gradients:
+                # Beyond a cache, writing them in float32 costs more than taking them again.
+                kept = logits if on.target.platform != "cpu" else None, exponentials
                 dlogits = on.map(
-                    _logits_gradient, exponentials, own, log_z, wanted, weight, ids, settings, dtype
+                    _logits_gradient, *kept, own, log_z, wanted, weight, ids, settings, dtype
                 )
                 dxs.append(on.map(tf.matmul, dlogits, table))
                 dtable = on.map(_add_product, dtable, dlogits, piece)

@@ -37,6 +37,10 @@ def cast(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
     return x if x.dtype == dtype else _Convert(x, x.shape.dims, dtype).output
 
 
+def is_cast(op: mtf.Operation) -> bool:
+    return isinstance(op, _Convert) and op.output.dtype != op.inputs[0].dtype
+
+
 class _Split(Op):
     def __init__(self, x: mtf.Tensor, sizes: Sequence[int | None]) -> None:
         first, *rest = x.shape.dims
@@ -117,6 +121,25 @@ class _AddBias(Op):
 def add_bias(x: mtf.Tensor, bias: mtf.Tensor | None) -> mtf.Tensor:
     """`x + bias`, where `bias` has some of `x`'s dimensions, in their order, and any float type."""
     return x if bias is None else _AddBias(x, bias).output
+
+
+class _Residual(Op):
+    def __init__(self, x: mtf.Tensor, y: mtf.Tensor) -> None:
+        super().__init__("residual", [x, y], [like(x)])
+
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return [dy, dy]
+
+    def compute(self, on: Devices, x: LaidOut, y: LaidOut) -> LaidOut:
+        if on.target.platform == "gpu":
+            # XLA would have the product add itself to a copy of `x`, and not fuse it with the norm.
+            (y,) = on.after([y])
+        return on.map(tf.add, x, y)
+
+
+def residual(x: mtf.Tensor, y: mtf.Tensor) -> mtf.Tensor:
+    """`x + y`, for an `x` that the backward pass needs."""
+    return _Residual(x, y).output if like(x) == like(y) else x + y
 
 
 class _Scale(Op):

@@ -17,10 +17,14 @@ def zeros_variable(
 
 
 def slot_variable(
-    weight: mtf.Variable, name: str, dims: Dims, role: Role = Role.OPTIMIZER_SLOT
+    weight: mtf.Variable,
+    name: str,
+    dims: Dims,
+    role: Role = Role.OPTIMIZER_SLOT,
+    dtype: tf.DType = tf.float32,
 ) -> mtf.Variable:
     """Zeros that belong to a weight, with some of its dimensions, and are stored as it is."""
-    slot = zeros_variable(weight.mesh, f"{weight.name}_slot_{name}", dims, role).operation
+    slot = zeros_variable(weight.mesh, f"{weight.name}_slot_{name}", dims, role, dtype).operation
     slot.owner = weight
     return slot
 

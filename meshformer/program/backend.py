@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from meshformer.config.errors import MeshformerError
-from meshformer.config.mesh import Region
+from meshformer.config.mesh import Partition, Region
 from meshformer.program.cluster import Cluster
-from meshformer.program.program import Program, VariableSpec
+from meshformer.program.program import Program, VariableSpec, require_same_shapes
 from meshformer.program.target import Target
 
-# A feed to outputs, which stay on the device until `float` or `np.asarray` reads them.
-Executable = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
+# A feed to outputs, which stay on the device until `float` or `np.asarray` reads them. An output
+# may be fed again, unread.
+Executable = Callable[[Mapping[str, Any]], dict[str, Any]]
 ReadRegion = Callable[[Region], np.ndarray]
 
 
@@ -80,7 +80,7 @@ class Backend(abc.ABC):
     def _variable(self, spec: VariableSpec) -> Variable: ...
 
     @abc.abstractmethod
-    def _executable(self, program: Program) -> Executable: ...
+    def _executable(self, program: Program, rows: Partition | None) -> Executable: ...
 
     @abc.abstractmethod
     def whole(self, name: str) -> np.ndarray:
@@ -91,19 +91,15 @@ class Backend(abc.ABC):
         """Writes a trace of the steps inside it, for TensorBoard."""
 
     def declare(self, specs: Mapping[str, VariableSpec]) -> None:
-        for name, spec in specs.items():
-            if name in self.variables and (known := self.variables[name].spec).shape != spec.shape:
-                raise MeshformerError(
-                    f"this batch would give {name} the shape {spec.shape}, but earlier ones gave "
-                    f"it {known.shape}."
-                )
+        require_same_shapes(specs, {name: x.spec for name, x in self.variables.items()})
         self.variables |= {
             name: self._variable(spec) for name, spec in specs.items() if name not in self.variables
         }
 
-    def load(self, program: Program) -> Executable:
+    def load(self, program: Program, rows: Partition | None = None) -> Executable:
+        """With `rows`, a worker's feed need hold only the rows of its own devices."""
         self.declare(program.variables)
-        return self._executable(program)
+        return self._executable(program, rows)
 
     def forget(self, names: Iterable[str]) -> None:
         """Their memory is freed once no executable uses them."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from meshformer.config.mesh import Partition
+from meshformer.config.modes import ModeKeys
 from meshformer.config.roles import Role
 from meshformer.program.backend import Backend, Executable
 from meshformer.program.program import (
@@ -13,6 +15,7 @@ from meshformer.program.program import (
     ProgramSource,
     Signature,
     Step,
+    rows_of,
     signature_of,
 )
 
@@ -29,8 +32,13 @@ class Executor:
     def load(self, step: Step, signature: Signature) -> Loaded:
         if (step, signature) not in self.loaded:
             program = self.source.program(step, signature)
-            self.loaded[step, signature] = program, self.backend.load(program)
+            rows = None if step.cache else self.partition_of_rows(rows_of(signature))
+            self.loaded[step, signature] = program, self.backend.load(program, rows)
         return self.loaded[step, signature]
+
+    def partition_of_rows(self, count: int) -> Partition:
+        dims = self.source.batch_format(ModeKeys.TRAIN).batch_axes(count)
+        return self.source.shapes.mesh_for(count).partition(dims)
 
     def run(self, step: Step, feed: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return self.load(step, signature_of(feed))[1](feed)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from meshformer.config.errors import MeshformerError
 from meshformer.config.mesh import Partition
 from meshformer.config.modes import ModeKeys
 from meshformer.config.roles import Role
@@ -23,6 +24,10 @@ Signature = tuple[tuple[str, tuple[int, ...], str], ...]
 
 def signature_of(feed: Mapping[str, np.ndarray]) -> Signature:
     return tuple((name, feed[name].shape, feed[name].dtype.str) for name in sorted(feed))
+
+
+def rows_of(signature: Signature) -> int:
+    return next(shape[0] for _, shape, _ in signature if shape)
 
 
 class Stack(NamedTuple):
@@ -70,6 +75,15 @@ def by_array(variables: Iterable[VariableSpec]) -> dict[str, VariableSpec]:
     for spec in variables:
         arrays.setdefault(spec.array, spec)
     return arrays
+
+
+def require_same_shapes(new: Mapping[str, VariableSpec], known: Mapping[str, VariableSpec]) -> None:
+    for name, spec in new.items():
+        if name in known and known[name].shape != spec.shape:
+            raise MeshformerError(
+                f"this batch would give {name} the shape {spec.shape}, but earlier ones gave it "
+                f"{known[name].shape}."
+            )
 
 
 class Transfer(NamedTuple):
@@ -121,7 +135,7 @@ class CacheShape(NamedTuple):
 class Step(NamedTuple):
     """A kind of step, named as the method of `StepBuilder` that builds it.
 
-    `prefill`, `decode` and `reorder` work on a `cache`.
+    `prefill`, `generate`, `decode` and `reorder` work on a `cache`.
     """
 
     kind: str

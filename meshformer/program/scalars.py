@@ -2,6 +2,9 @@
 
 They are worked out on the host and fed in, so one program serves a whole run. A step is skipped by
 a zero for each name that ends in `rate` and a one for each `decay`, so no device ever branches.
+
+Two are also outputs, which the next program is fed while they are still on the devices: `proceed`
+is 0 once a loss or a gradient was not finite, and `earlier_weight` adds up the microbatches.
 """
 
 import numpy as np
@@ -9,6 +12,7 @@ import numpy as np
 from meshformer.config.hparams import HParams
 
 PREFIX = "settings/"
+PROCEED, EARLIER_WEIGHT, IS_FIRST = (PREFIX + x for x in ("proceed", "earlier_weight", "is_first"))
 
 
 def _adam(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
@@ -39,9 +43,11 @@ _OPTIMIZERS = {"SGD": _sgd, "Adam": _adam, "AdamW": _adamw, "Adafactor": _adafac
 
 
 def step_scalars(
-    hparams: HParams, rate: float = 0, updates: int = 0, loss_scale: float = 1, earlier: float = 0
+    hparams: HParams, rate: float = 0, updates: int = 0, loss_scale: float = 1
 ) -> dict[str, np.ndarray]:
-    """After `updates` earlier ones. `earlier` is the loss weight of this step's microbatches."""
+    """For the first microbatch of the step that follows `updates` earlier ones."""
     scalars = _OPTIMIZERS[hparams.optimizer](hparams, rate, updates)
-    scalars |= {"loss_scale": loss_scale, "earlier_weight": earlier}
+    scalars |= {"loss_scale": loss_scale, "proceed": 1}
+    if hparams.num_microbatches > 1:
+        scalars |= {"earlier_weight": 0, "is_first": 1}
     return {PREFIX + name: np.array(x, np.float32) for name, x in scalars.items()}

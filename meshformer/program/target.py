@@ -1,6 +1,6 @@
 """What a program is compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 PLATFORMS = ("cpu", "gpu", "tpu")
@@ -23,6 +23,7 @@ _XLA_TILING = {
     "gpu": Tiling(2**29, 1024, 2**28, 1024),
     "tpu": Tiling(2**28, 1024, 2**27, 512),
 }
+_ATTENTION_KERNELS = {"gpu": "cudnn", "tpu": "splash"}
 # Gradients are all-reduced together up to this many bytes. Packing costs two copies, which pays
 # only for small tensors between the devices of one process, and for all between processes.
 _LOCAL_BUCKET_BYTES, _REMOTE_BUCKET_BYTES = 2**18, 2**25
@@ -36,6 +37,14 @@ class Target:
     is_remote: bool = False
     # TensorFlow's name for each device of a placement mesh.
     device_names: tuple[str, ...] = ()
+    # The one that attention leaves holes for.
+    attention_kernel: str | None = None
+
+    def with_attention_kernel(self, name: str) -> "Target":
+        """For a value of the hparam `fused_attention`."""
+        kernel = _ATTENTION_KERNELS.get(self.platform) if name == "auto" else name
+        is_fused = self.mesh_impl == "xla" and kernel != "none"
+        return replace(self, attention_kernel=kernel if is_fused else None)
 
     @property
     def tiling(self) -> Tiling:

@@ -1,12 +1,14 @@
 """Compiles a run's steps ahead of time, for machines that have JAX and no TensorFlow."""
 
+import functools
 import itertools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshformer.backends.accelerators import xla_platform
-from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.config.errors import MeshformerError, either
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import AUTO_LAYOUT, parse_mesh_shape
@@ -16,9 +18,9 @@ from meshformer.data import PreparedData
 from meshformer.decoding.generation import lines_in_a_batch
 from meshformer.decoding.options import DecodeOptions
 from meshformer.decoding.session import decoding_steps
-from meshformer.program import Signature, Step, Target
+from meshformer.program import Program, Signature, Step, Target
 from meshformer.program.shapes import BatchShapes
-from meshformer.program.stored import store_programs, user_code
+from meshformer.program.stored import Precompiled, store_programs, user_code
 from meshformer.program.target import PLATFORMS
 from meshformer.program.token_format import TokenFormat
 from meshformer.runs.batches import evaluation_batches, training_batches
@@ -74,6 +76,44 @@ def _platform(platform: str | None, topology: str | None) -> str:
     return "tpu" if topology else platform or xla_platform() or "cpu"
 
 
+def store_steps(
+    where: Precompiled,
+    settings: RunSettings,
+    platform: str,
+    choose: Callable[["Compiler", Feeder], list[tuple[Step, Signature]]],
+    own_set: str | None = None,
+) -> tuple[Path, list[tuple[Step, Program]]]:
+    """`own_set` names a user's, whose code may not import where the programs run."""
+    from meshformer import planning
+    from meshformer.compat import hide_gpus
+    from meshformer.compiler import Compiler
+
+    hide_gpus()
+    hparams, model_class = settings.hparams, MODELS.get(settings.model)
+    if chose_layout := hparams.layout == AUTO_LAYOUT:
+        elsewhere = None if platform == xla_platform() else _HARDWARE.get(platform)
+        hparams.layout = planning.choose_layout(hparams, model_class, elsewhere)
+    read: set[str] = set()
+    compiler = Compiler(_recording(hparams, read), model_class, Target("xla", platform))
+    compiler.shapes = BatchShapes(compiler.hparams, fixed=True)
+    feeder, programs = Feeder(compiler.hparams, compiler), []
+    for step, signature in choose(compiler, feeder):
+        log.info(f"Compiling {step.kind}{f' for {step.cache.rows} rows' if step.cache else ''}.")
+        programs.append((step, compiler.program(step, signature)))
+
+    made_for = {
+        "platform": platform,
+        "model": settings.model,
+        "hparams": {name: value for name, value in hparams.values().items() if name in read},
+        "chose_layout": chose_layout,
+        "user_code": user_code(hparams, settings.model),
+        "sets": {own_set: HPARAMS.get(own_set)().values()} if own_set else {},
+    }
+    assert feeder.example and feeder.model
+    model = feeder.formats[ModeKeys.TRAIN], feeder.example, feeder.model
+    return store_programs(where, made_for, model, programs, settings.seed), programs
+
+
 def compile(
     output_dir: str | Path | None = None,
     *,
@@ -90,42 +130,15 @@ def compile(
     DecodeOptions().parse(decode_hparams)
     given = checked_flags(TrainFlags.of(output_dir, flags | {"precompiled": False}))
     settings, data, _ = set_up(given, RunFolder(given.output_dir))
-    hparams, model_class = settings.hparams, MODELS.get(settings.model)
-    require_xla(hparams)
+    require_xla(settings.hparams)
     if topology:
         from meshformer.backends.xla.topology import Topology
 
-        pod = Topology(topology, parse_mesh_shape(hparams.mesh_shape))
+        pod = Topology(topology, parse_mesh_shape(settings.hparams.mesh_shape))
 
-    from meshformer import planning
-    from meshformer.compat import hide_gpus
-    from meshformer.compiler import Compiler
-
-    hide_gpus()
-    if chose_layout := hparams.layout == AUTO_LAYOUT:
-        elsewhere = None if platform == xla_platform() else _HARDWARE.get(platform)
-        hparams.layout = planning.choose_layout(hparams, model_class, elsewhere)
-    read: set[str] = set()
-    compiler = Compiler(_recording(hparams, read), model_class, Target("xla", platform))
-    compiler.shapes = BatchShapes(compiler.hparams, fixed=True)
-    feeder, programs = Feeder(compiler.hparams, compiler), []
-    for step, signature in _steps(compiler, feeder, data, decode_hparams):
-        log.info(f"Compiling {step.kind}{f' for {step.cache.rows} rows' if step.cache else ''}.")
-        programs.append((step, compiler.program(step, signature)))
-
+    choose = functools.partial(_steps, data=data, decode_hparams=decode_hparams)
     named = given.hparams_set if given.t2t_usr_dir else None
-    made_for = {
-        "platform": platform,
-        "model": settings.model,
-        "hparams": {name: value for name, value in hparams.values().items() if name in read},
-        "chose_layout": chose_layout,
-        "user_code": user_code(hparams, settings.model),
-        # The user's code may not import where the programs run.
-        "sets": {named: HPARAMS.get(named)().values()} if named else {},
-    }
-    assert feeder.example and feeder.model
-    model = feeder.formats[ModeKeys.TRAIN], feeder.example, feeder.model
-    folder = store_programs(given.programs(), made_for, model, programs, settings.seed)
+    folder, programs = store_steps(given.programs(), settings, platform, choose, named)
     report = {"platform": platform, "folder": str(folder), "steps": [s.kind for s, _ in programs]}
     if topology:
         log.info(f"Asking the TPU's compiler about {topology}.")

@@ -27,6 +27,7 @@ from meshformer.training.callbacks import (
     EarlyStopping,
     ModelCheckpoint,
     listed,
+    needs_no_results,
 )
 from meshformer.training.metrics import Logs
 from meshformer.training.reporting import MetricsLog, Profiler, Progress, TensorBoard
@@ -48,6 +49,7 @@ class StopOnSignal(Callback):
         for stop_signal in () if process.is_launched() else STOP_SIGNALS:
             signal.signal(stop_signal, signal.SIG_DFL)
 
+    @needs_no_results
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         if number := int(self.model.backend.cluster.gather(self.number).max()):
             self.number, self.model.stop_training = number, True

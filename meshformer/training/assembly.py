@@ -39,7 +39,7 @@ def _compiled_here(
     from meshformer.compiler import Compiler, model_class_of
 
     model_class = model_class_of(model)
-    backend = open_backend(hparams.mesh_shape, hparams.mesh_impl, seed)
+    backend = open_backend(hparams.mesh_shape, hparams.mesh_impl, seed, hparams.deterministic)
     if backend.target.mesh_impl == "xla":
         # No earlier: CUDA reads which GPUs are this worker's as soon as anything looks for one.
         hide_gpus()
@@ -59,7 +59,7 @@ def make_engine(
     source: ProgramSource
     if precompiled:
         require_xla(hparams)
-        backend = open_backend(hparams.mesh_shape, "xla", seed)
+        backend = open_backend(hparams.mesh_shape, "xla", seed, hparams.deterministic)
         platform = backend.target.platform
         source = StoredPrograms(precompiled, hparams, model_name(model), platform, seed)
     else:

@@ -3,16 +3,26 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError, suggestion
+from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs
 from meshformer.training.saving import Saver
 
 log = logging.getLogger(__name__)
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+def needs_no_results(hook: Hook) -> Hook:
+    """Marks a hook of training batches that reads no metric or weight, and so waits for no step."""
+    vars(hook)["needs_no_results"] = True
+    return hook
 
 
 class Callback:
@@ -31,8 +41,6 @@ class Callback:
     def on_train_end(self, logs: Logs) -> None: ...
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None: ...
     def on_epoch_end(self, epoch: int, logs: Logs) -> None: ...
-    def on_batch_begin(self, batch: int, logs: Logs) -> None: ...
-    def on_batch_end(self, batch: int, logs: Logs) -> None: ...
     def on_test_begin(self, logs: Logs) -> None: ...
     def on_test_end(self, logs: Logs) -> None: ...
     def on_test_batch_begin(self, batch: int, logs: Logs) -> None: ...
@@ -42,11 +50,22 @@ class Callback:
     def on_predict_batch_begin(self, batch: int, logs: Logs) -> None: ...
     def on_predict_batch_end(self, batch: int, logs: Logs) -> None: ...
 
+    @needs_no_results
+    def on_batch_begin(self, batch: int, logs: Logs) -> None: ...
+
+    @needs_no_results
+    def on_batch_end(self, batch: int, logs: Logs) -> None: ...
+
+    @needs_no_results
     def on_train_batch_begin(self, batch: int, logs: Logs) -> None:
         self.on_batch_begin(batch, logs)
 
+    @needs_no_results
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         self.on_batch_end(batch, logs)
+
+    def on_step_result(self, result: StepResult) -> None:
+        """Each training step's own metrics. The next step may be running by then."""
 
     def close(self) -> None:
         """Called when a loop ends, by an error too."""
@@ -81,10 +100,19 @@ class Callbacks:
         for callback in self._callbacks:
             getattr(callback, hook)(*arguments)
 
-    def close(self) -> None:
+    @property
+    def wait_for_each_step(self) -> bool:
+        hooks = (getattr(x, name, None) for x in self._callbacks for name in _BATCH_HOOKS)
+        return not all(hasattr(hook, "needs_no_results") for hook in hooks)
+
+    def call_ours(self, hook: str, *arguments: Any) -> None:
+        """For a hook that Keras's callbacks lack."""
         for callback in self._callbacks:
             if isinstance(callback, Callback):
-                callback.close()
+                getattr(callback, hook)(*arguments)
+
+    def close(self) -> None:
+        self.call_ours("close")
 
 
 class History(Callback):
@@ -158,6 +186,7 @@ class ModelCheckpoint(Callback):
         self._saver = Saver(self.model.engine, self._folder.checkpoints, self._keep)
         self._saved_step = self.model.step
 
+    @needs_no_results
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         if self._saver:
             self._saver.poll()

@@ -3,12 +3,12 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshformer import process
-from meshformer.config.errors import MeshformerError, RunError
+from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.config.schedule import learning_rate
@@ -24,7 +24,7 @@ from meshformer.program import (
 )
 from meshformer.program.executor import Loaded
 from meshformer.program.feed import as_arrays
-from meshformer.program.scalars import step_scalars
+from meshformer.program.scalars import EARLIER_WEIGHT, IS_FIRST, PROCEED, step_scalars
 from meshformer.training.feeder import ACCUMULATE, STEPS, Feeder, naming_features
 from meshformer.training.metrics import Logs, Totals
 from meshformer.training.state import TrainingState
@@ -36,6 +36,23 @@ def _real_rows(feed: Batch) -> int:
     return int(feed["row_mask"].sum())
 
 
+class StepResult(NamedTuple):
+    """A training step's number and metrics, and its sums for those who average them."""
+
+    step: int
+    logs: Logs
+    totals: Totals
+
+
+class _Running(NamedTuple):
+    """A training step that the devices have been given, with the outputs of each microbatch."""
+
+    feeds: list[Batch]
+    loaded: list[Loaded]
+    rate: float
+    outputs: list[dict[str, Any]]
+
+
 class Engine:
     def __init__(self, hparams: HParams, executor: Executor) -> None:
         self.hparams, self.executor, self.backend = hparams, executor, executor.backend
@@ -45,14 +62,13 @@ class Engine:
         self.state = TrainingState()
         if self._scales_loss:
             self.state.loss_scale = hparams.mixed_precision_optimizer_init_loss_scale
-        # The metrics of the latest training step alone.
-        self.step_logs: Logs = {}
+        self._running: _Running | None = None
         self._said_rate_is_zero = False
 
     @property
     def step(self) -> int:
-        """Training steps completed."""
-        return self.state.step
+        """Training steps completed, or under way."""
+        return self.state.step + bool(self._running)
 
     @property
     def _scales_loss(self) -> bool:
@@ -76,13 +92,10 @@ class Engine:
 
     def local_rows(self) -> list[int]:
         """The rows of a full batch that this process's devices read."""
-        parts = self.hparams.num_microbatches
-        dims = self.feeder.formats[ModeKeys.TRAIN].batch_axes(self.hparams.batch_size // parts)
-        partition = self.executor.source.shapes.mesh.partition(dims)
-        is_read = np.zeros((parts, *partition.shape), bool)
-        for device in self.backend.devices:
-            is_read[(slice(None), *partition.region(device))] = True
-        return np.flatnonzero(is_read).tolist()
+        batch_size = self.hparams.batch_size
+        size = batch_size // self.hparams.num_microbatches
+        own = self.executor.partition_of_rows(size).indices(self.backend.devices)
+        return [start + row for start in range(0, batch_size, size) for row in own]
 
     def totals(self) -> Totals:
         return Totals(counts_tokens=self.hparams.problem_hparams is not None)
@@ -97,28 +110,52 @@ class Engine:
         for step, signature in self.feeder.steps(mode, batch, rows):
             self._load(step, signature, batch)
 
-    def train_step(self, batch: Mapping[str, Any], rows: int | None = None) -> tuple[Logs, Totals]:
-        """One update. Gives the step's metrics, and its sums for those who average them."""
-        hparams, state, totals = self.hparams, self.state, self.totals()
-        feeds = self.feeder.feeds(ModeKeys.TRAIN, batch, rows, self.seed, state.step)
-        signature = signature_of(feeds[0] | step_scalars(hparams))
+    def train_step(self, batch: Mapping[str, Any], rows: int | None = None) -> StepResult:
+        """One update."""
+        try:
+            self.start_step(batch, rows)
+        finally:
+            result = self.finish_step()
+        assert result
+        return result
+
+    def start_step(self, batch: Mapping[str, Any], rows: int | None = None) -> StepResult | None:
+        """Queues an update behind the one that is running, and only then waits for that one.
+
+        It counts on the earlier update being applied. If that is not so, the devices leave this
+        one out too, and it is queued again. So no result depends on when metrics are read.
+        """
+        feeds = self.feeder.feeds(ModeKeys.TRAIN, batch, rows, self.seed, self.step)
+        signature = signature_of(feeds[0] | step_scalars(self.hparams))
         steps = [*[ACCUMULATE] * (len(feeds) - 1), STEPS[ModeKeys.TRAIN]]
         loaded = [self._load(step, signature, batch) for step in steps]
-        rate = self._rate()
         # A step is all or nothing: it leaves no gradient sum behind, and no update uncounted.
         with process.holding_interrupts():
-            for feed, (_, run) in zip(feeds, loaded, strict=True):
-                earlier = totals.loss_weight
-                scalars = step_scalars(hparams, rate, state.updates, state.loss_scale, earlier)
-                outputs = run(feed | scalars)
-                totals.add(outputs, _real_rows(feed))
-            flops = sum(program.flops for program, _ in loaded)
-            self.step_logs = self._finish(totals, float(outputs["gradient_norm"]), rate, flops)
-        return self.step_logs, totals
+            if not (earlier := self._running):
+                self._running = self._queue(feeds, loaded, self.state, {})
+                return None
+            expected = self.state.after_update(self._scales_loss)
+            queued = self._queue(feeds, loaded, expected, {PROCEED: earlier.outputs[-1][PROCEED]})
+            result = self.finish_step()
+            is_void = self.state != expected
+            self._running = self._queue(feeds, loaded, self.state, {}) if is_void else queued
+        return result
 
-    def _rate(self) -> float:
-        rate, last = learning_rate(self.hparams, self.step), self.hparams.train_steps
-        if not rate and self.step >= last and not self._said_rate_is_zero:
+    def _queue(
+        self, feeds: list[Batch], loaded: list[Loaded], state: TrainingState, given: dict[str, Any]
+    ) -> _Running:
+        rate, outputs = self._rate(state.step), []
+        scalars = step_scalars(self.hparams, rate, state.updates, state.loss_scale) | given
+        for feed, (_, run) in zip(feeds, loaded, strict=True):
+            outputs.append(run(feed | scalars))
+            if len(feeds) > 1:
+                scalars |= {name: outputs[-1][name] for name in (PROCEED, EARLIER_WEIGHT)}
+                scalars[IS_FIRST] = np.zeros((), np.float32)
+        return _Running(feeds, loaded, rate, outputs)
+
+    def _rate(self, step: int) -> float:
+        rate, last = learning_rate(self.hparams, step), self.hparams.train_steps
+        if not rate and step >= last and not self._said_rate_is_zero:
             self._said_rate_is_zero = True
             log.warning(
                 f"the learning rate is 0 from train_steps ({last:,}) on, so these steps change no "
@@ -126,23 +163,42 @@ class Engine:
             )
         return rate
 
-    def _finish(self, totals: Totals, norm: float, rate: float, flops: int) -> Logs:
-        state, logs = self.state, totals.means()
-        overflowed = self._scales_loss and not math.isfinite(norm)
-        if not overflowed and not math.isfinite(logs["loss"] + norm):
-            raise RunError(
-                f"the loss is not finite at step {state.step + 1}, so training stops. Checkpoints "
-                "are left as they were. Lower the learning rate or set clip_grad_norm, and resume."
-            )
-        logs |= {"learning_rate": rate, "flops": flops}
-        if self.hparams.problem_hparams:
-            logs["tokens"] = round(totals.loss_weight)
-        if self.hparams.clip_grad_norm:
-            logs["gradient_norm"] = norm
+    def finish_step(self) -> StepResult | None:
+        """Waits for the update that is running, if any."""
+        with process.holding_interrupts():
+            running, self._running = self._running, None
+            if not running:
+                return None
+            totals, last = self.totals(), running.outputs[-1]
+            for feed, outputs in zip(running.feeds, running.outputs, strict=True):
+                totals.add(outputs, _real_rows(feed))
+            logs = totals.means() | {
+                "learning_rate": running.rate,
+                "gradient_norm": float(last["gradient_norm"]),
+                "flops": sum(program.flops for program, _ in running.loaded),
+            }
+            if self.hparams.problem_hparams:
+                logs["tokens"] = round(totals.loss_weight)
+            self._advance(logs, applied=bool(float(last[PROCEED])))
+            return StepResult(self.state.step, logs, totals)
+
+    def _advance(self, logs: Logs, applied: bool) -> None:
+        state, limit = self.state, self.hparams.max_skipped_steps
         if self._scales_loss:
-            logs |= {"loss_scale": state.loss_scale, "skipped": overflowed}
-        state.advance(self._scales_loss, overflowed)
-        return logs
+            logs["loss_scale"] = state.loss_scale
+        if self._scales_loss or limit:
+            logs["skipped"] = not applied
+        if applied:
+            self.state = state.after_update(self._scales_loss)
+        elif self._scales_loss:
+            self.state = state.after_overflow()
+        else:
+            what = "gradient" if math.isfinite(logs["loss"]) else "loss"
+            self.state = state.after_skip(what, limit)
+            log.warning(
+                f"step {self.state.step} is skipped, since its {what} is not finite "
+                f"({self.state.skipped_in_a_row} in a row, of at most {limit})."
+            )
 
     def _run_in_parts(
         self, mode: ModeKeys, batch: Mapping[str, Any], rows: int | None

@@ -22,6 +22,7 @@ from meshformer.program import (
 )
 from meshformer.program.batch_format import SAMPLE_WEIGHT
 from meshformer.program.feed import as_arrays, make_feed, row_count
+from meshformer.program.program import require_same_shapes
 from meshformer.program.scalars import step_scalars
 
 SHUFFLING_BREAKS_STATE = (
@@ -64,6 +65,7 @@ class Feeder:
             self._adopt(source.model_spec(self.example, ModeKeys.TRAIN, trusted=True))
 
     def _adopt(self, model: ModelSpec) -> None:
+        require_same_shapes(model.variables, self.model.variables if self.model else {})
         self.is_stateful = any(x.role == Role.RECURRENT_STATE for x in model.variables.values())
         if self._hparams.stateful and not self.is_stateful:
             raise MeshformerError(
@@ -103,10 +105,11 @@ class Feeder:
         """Checks a batch of any size, and pads its lengths."""
         self.build(batch, mode)
         arrays = self.formats[mode].prepare_batch(self._typed(batch), self._source.shapes.lengths)
-        for name, array in arrays.items() if mode == ModeKeys.TRAIN else ():
+        is_strict = mode == ModeKeys.TRAIN and not self._hparams.max_skipped_steps
+        for name, array in arrays.items() if is_strict else ():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise MeshformerError(
-                    f"{name} holds NaN or infinity, which would ruin the weights."
+                    f"{name} holds NaN or infinity. Mend it, or set max_skipped_steps."
                 )
         return arrays
 

@@ -9,7 +9,7 @@ import numpy as np
 from meshformer.config.errors import MeshformerError
 from meshformer.program.batch_format import padded
 from meshformer.training.callbacks import Callbacks
-from meshformer.training.engine import Engine
+from meshformer.training.engine import Engine, StepResult
 from meshformer.training.metrics import Logs
 
 Batches = Iterable[Mapping[str, Any]]
@@ -27,6 +27,31 @@ class Epoch(NamedTuple):
     validates_if_stopped: bool = False
 
 
+def _train_on(engine: Engine, batches: Batches, callbacks: Callbacks, rows: int | None) -> Logs:
+    """Unless a callback looks at each step, the host stays one step ahead of the devices."""
+    totals, waits, latest = engine.totals(), callbacks.wait_for_each_step, {}
+
+    def take(result: StepResult | None) -> None:
+        if result:
+            latest.update(result.logs)
+            if math.isfinite(result.logs["loss"]):
+                totals.merge(result.totals)
+            callbacks.call_ours("on_step_result", result)
+
+    try:
+        for index, batch in enumerate(batches):
+            callbacks.call("on_train_batch_begin", index, {})
+            take(engine.start_step(batch, rows))
+            if waits:
+                take(engine.finish_step())
+            callbacks.call("on_train_batch_end", index, latest | totals.means())
+            if callbacks.stop_training:
+                break
+    finally:
+        take(engine.finish_step())
+    return totals.means()
+
+
 def train(engine: Engine, epochs: Iterable[Epoch], callbacks: Callbacks, rows: int | None) -> None:
     """`rows` is the size of a full batch, to which shorter ones are filled up."""
     logs: Logs = {}
@@ -35,16 +60,7 @@ def train(engine: Engine, epochs: Iterable[Epoch], callbacks: Callbacks, rows: i
         callbacks.call("on_train_begin", {})
         for epoch in epochs:
             callbacks.call("on_epoch_begin", epoch.number, {})
-            totals = engine.totals()
-            for index, batch in enumerate(epoch.batches):
-                callbacks.call("on_train_batch_begin", index, {})
-                step_logs, step_totals = engine.train_step(batch, rows)
-                if math.isfinite(step_logs["loss"]):
-                    totals.merge(step_totals)
-                callbacks.call("on_train_batch_end", index, step_logs | totals.means())
-                if callbacks.stop_training:
-                    break
-            logs = totals.means()
+            logs = _train_on(engine, epoch.batches, callbacks, rows)
             if epoch.validation and (epoch.validates_if_stopped or not callbacks.stop_training):
                 results = evaluate(engine, epoch.validation(), callbacks, rows)
                 logs |= {f"val_{name}": value for name, value in results.items()}

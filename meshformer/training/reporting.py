@@ -12,8 +12,11 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from meshformer.backends import cluster_spec
+from meshformer.backends.peaks import mesh_peak
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.training.callbacks import Callback
+from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs
 
 log = logging.getLogger(__name__)
@@ -25,47 +28,55 @@ class Reporter(Callback):
 
     def __init__(self, every: int = 100) -> None:
         self._every = every
-        self._latest: Logs | None = None
-        self._restart()
+        self._latest: StepResult | None = None
+        self._peak: float | None = None
+        self._restart(time.perf_counter())
 
     def report(self, step: int, split: str, metrics: Logs) -> None:
         raise NotImplementedError
 
-    def _restart(self) -> None:
-        self._since, self._work = time.perf_counter(), {"steps": 0.0, "tokens": 0.0, "flops": 0.0}
+    def _restart(self, since: float) -> None:
+        self._since, self._work = since, {"steps": 0.0, "tokens": 0.0, "flops": 0.0}
 
     def metrics(self) -> Logs:
         """The latest step's, with the rates."""
         assert self._latest is not None
         seconds = self._until - self._since
         rates = {f"{name}_per_second": x / seconds for name, x in self._work.items() if x}
-        return {name: x for name, x in self._latest.items() if name != "flops"} | rates
+        if self._peak and "flops_per_second" in rates:
+            rates["share_of_peak"] = rates["flops_per_second"] / self._peak
+        return {name: x for name, x in self._latest.logs.items() if name != "flops"} | rates
 
-    def _report(self, split: str, metrics: Logs) -> None:
+    def _report(self, step: int, split: str, metrics: Logs) -> None:
         if self.model.backend.cluster.is_chief:
-            self.report(self.model.step, split, metrics)
+            self.report(step, split, metrics)
 
     def _flush(self) -> None:
-        if self._work["steps"]:
-            self._report("train", self.metrics())
-            self._restart()
+        if self._latest and self._work["steps"]:
+            self._report(self._latest.step, "train", self.metrics())
+            self._restart(self._until)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        backend, spec = self.model.backend, cluster_spec()
+        if backend.cluster.is_chief:
+            devices, dtype = len(backend.devices) * spec.size, self.model.hparams.activation_dtype
+            self._peak = mesh_peak(backend.device_kind, devices, spec.size / spec.local_size, dtype)
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
-        self._restart()
+        self._restart(time.perf_counter())
 
-    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        logs = self.model.engine.step_logs
-        self._latest, self._until = logs, time.perf_counter()
+    def on_step_result(self, result: StepResult) -> None:
+        self._latest, self._until = result, time.perf_counter()
         for name in self._work:
-            self._work[name] += logs.get(name, name == "steps")
-        if self.model.step % self._every == 0:
+            self._work[name] += result.logs.get(name, name == "steps")
+        if result.step % self._every == 0:
             self._flush()
 
     def on_test_begin(self, logs: Logs) -> None:
         self._flush()
 
     def on_test_end(self, logs: Logs) -> None:
-        self._report("eval", logs)
+        self._report(self.model.step, "eval", logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         self._flush()
@@ -119,7 +130,7 @@ def _rate(value: float, unit: str) -> str:
 
 def describe(metrics: Logs) -> str:
     """The metrics that a person watches, on one line."""
-    hidden = ("learning_rate", "gradient_norm", "tokens", "skipped", "loss_scale")
+    hidden = ("learning_rate", "gradient_norm", "tokens", "skipped", "loss_scale", "share_of_peak")
     parts = [
         f"{name} {value:.4f}" if abs(value) < 1e6 else f"{name} {value:.3g}"
         for name, value in metrics.items()
@@ -127,10 +138,14 @@ def describe(metrics: Logs) -> str:
         and not name.endswith("_per_second")
         and "expert_load/" not in name
     ]
+    if "learning_rate" in metrics:
+        parts.append(f"lr {metrics['learning_rate']:.3g}  grad norm {metrics['gradient_norm']:.3g}")
     if "tokens_per_second" in metrics:
         parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
     if "flops_per_second" in metrics:
         parts.append(_rate(metrics["flops_per_second"], "FLOP/s"))
+    if "share_of_peak" in metrics:
+        parts.append(f"{metrics['share_of_peak']:.0%} of peak")
     return "  ".join(parts)
 
 
@@ -143,6 +158,7 @@ class Progress(Reporter):
         self._bar: progress.Progress | None = None
 
     def on_train_begin(self, logs: Logs) -> None:
+        super().on_train_begin(logs)
         if self._wants_bar and sys.stderr.isatty() and self.model.backend.cluster.is_chief:
             self._bar = progress.Progress(
                 progress.MofNCompleteColumn(),
@@ -158,11 +174,11 @@ class Progress(Reporter):
             self._task = self._bar.add_task("compiling", total=self._last_step, completed=step)
             self._bar.start()
 
-    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        super().on_train_batch_end(batch, logs)
+    def on_step_result(self, result: StepResult) -> None:
+        super().on_step_result(result)
         if self._bar:
             shown = describe(self.metrics()) if self._work["steps"] else None
-            self._bar.update(self._task, completed=self.model.step, description=shown)
+            self._bar.update(self._task, completed=result.step, description=shown)
 
     def report(self, step: int, split: str, metrics: Logs) -> None:
         line = f"step {step}  {split:5}  {describe(metrics)}"

@@ -62,6 +62,7 @@ def restore(engine: Engine, snapshot: Snapshot, weights_only: bool = False) -> N
     engine.state = state = TrainingState(snapshot.step, loss_scale=engine.state.loss_scale)
     if weights_only:
         return
+    state.skipped_in_a_row = saved.get("skipped_in_a_row", 0)
     if keeps_optimizer:
         state.updates = saved["updates"]
     elif saved.get("updates"):

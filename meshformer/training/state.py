@@ -1,5 +1,6 @@
 """What a run has got to, apart from its tensors."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from meshformer.config.errors import RunError
@@ -11,24 +12,35 @@ MAX_LOSS_SCALE = 2.0**24
 
 @dataclass
 class TrainingState:
-    """`step` is also the place in the data. `updates` leaves out the steps that float16 skipped."""
+    """`step` is also the place in the data. `updates` leaves out the steps that were skipped."""
 
     step: int = 0
     updates: int = 0
     loss_scale: float = 1.0
     steps_at_scale: int = 0
+    skipped_in_a_row: int = 0
 
-    def advance(self, scales_loss: bool, overflowed: bool) -> None:
-        if overflowed and self.loss_scale <= 2.0**-14:
+    def after_update(self, scales_loss: bool) -> "TrainingState":
+        scale, steps = self.loss_scale, self.steps_at_scale + scales_loss
+        if steps >= GROWTH_INTERVAL:
+            scale, steps = min(2 * scale, MAX_LOSS_SCALE), 0
+        return TrainingState(self.step + 1, self.updates + 1, scale, steps)
+
+    def after_overflow(self) -> "TrainingState":
+        if self.loss_scale <= 2.0**-14:
             raise RunError(
                 f"at step {self.step + 1} float16 overflows at every loss scale. Use "
                 "activation_dtype=bfloat16 or float32, or a lower learning rate."
             )
-        self.step += 1
-        if overflowed:
-            self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
-            return
-        self.updates += 1
-        self.steps_at_scale += scales_loss
-        if self.steps_at_scale >= GROWTH_INTERVAL:
-            self.loss_scale, self.steps_at_scale = min(2 * self.loss_scale, MAX_LOSS_SCALE), 0
+        return TrainingState(self.step + 1, self.updates, self.loss_scale / 2)
+
+    def after_skip(self, what: str, limit: int) -> "TrainingState":
+        """For a step whose `what` was not finite. At most `limit` may follow each other."""
+        if (count := self.skipped_in_a_row) >= limit:
+            before = f", after {count} skipped in a row" * bool(count)
+            raise RunError(
+                f"the {what} is not finite at step {self.step + 1}{before}, so training stops. "
+                "The weights and the checkpoints are left as they were. Lower the learning rate, "
+                "set clip_grad_norm or, for a bad batch, raise max_skipped_steps, and resume."
+            )
+        return dataclasses.replace(self, step=self.step + 1, skipped_in_a_row=count + 1)

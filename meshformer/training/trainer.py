@@ -102,7 +102,7 @@ class Trainer:
 
     def train_on_batch(self, batch: Mapping[str, Any]) -> Logs:
         """One update. Gives the `loss` before it, the `learning_rate` and the model's metrics."""
-        return self.engine.train_step(batch)[0]
+        return self.engine.train_step(batch).logs
 
     def gradients(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The next training step's `outputs`, `loss` and `gradients/NAME`, without an update."""

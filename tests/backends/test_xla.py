@@ -20,7 +20,7 @@ DEEP = {"transformer_type": "decoder", "decoder_layers": ["drd"] * 3}
 
 def linked(trainer):
     (step, signature), *_ = trainer.engine.feeder.steps(mf.ModeKeys.TRAIN, make_batch())
-    return lower(trainer.engine.executor.source.program(step, signature), trainer.backend._mesh)
+    return lower(trainer.engine.executor.source.program(step, signature), trainer.backend._mesh, {})
 
 
 @pytest.fixture(scope="module")

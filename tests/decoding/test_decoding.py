@@ -7,7 +7,6 @@ import pytest
 
 import meshformer as mf
 from meshformer.data import ByteVocabulary
-from meshformer.decoding.search import Sampler
 from tests.helpers import LM, assert_close, tiny_hparams, tiny_trainer
 from tests.reference import Reference, log_softmax
 
@@ -96,23 +95,6 @@ def test_beam_search_equals_exhaustive_search(alpha):
     # Asked for the best alone, the search may stop early.
     (best,), _ = trainer.generate([source], **options)
     assert tuple(best) == ranked[0][: len(best)]
-
-
-@pytest.mark.parametrize(
-    ("sampler", "expected"),
-    [
-        (Sampler(1, 0, 1), [0.1, 0.4, 0.2, 0.3]),
-        (Sampler(0.5, 0, 1), np.array([1, 16, 4, 9]) / 30),
-        (Sampler(1, 2, 1), [0, 4 / 7, 0, 3 / 7]),
-        (Sampler(1, 0, 0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
-        (Sampler(1, 3, 0.1), [0, 1, 0, 0]),
-    ],
-)
-def test_sampling_follows_the_distribution(sampler, expected):
-    random, logits = np.random.default_rng(0), np.log([0.1, 0.4, 0.2, 0.3])
-    shares = np.bincount([sampler.draw(logits, random) for _ in range(4000)], minlength=4) / 4000
-    np.testing.assert_allclose(shares, expected, atol=0.025)
-    assert list(shares == 0) == [share == 0 for share in expected]
 
 
 def test_a_language_model_continues_prompts_of_any_length(writer):

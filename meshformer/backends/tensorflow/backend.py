@@ -13,15 +13,20 @@ from meshformer.backends.tensorflow.cluster import join
 from meshformer.backends.tensorflow.devices import find_devices
 from meshformer.backends.tensorflow.variables import TensorFlowVariable
 from meshformer.compat import tf
+from meshformer.config.mesh import Partition
 from meshformer.program import Backend, Cluster, Executable, Program, Target, VariableSpec
 
 
 class TensorFlowBackend(Backend):
     variables: dict[str, Any]
 
-    def __init__(self, axes: dict[str, int], mesh_impl: str, seed: int) -> None:
+    def __init__(
+        self, axes: dict[str, int], mesh_impl: str, seed: int, deterministic: bool
+    ) -> None:
         super().__init__(seed)
         self._names, on_gpu = find_devices(axes, mesh_impl)
+        if on_gpu and deterministic:
+            tf.config.experimental.enable_op_determinism()
         self._workers = join()
         self.cluster, self.devices = self._workers or Cluster(), list(self._names)
         self.device_kind = "GPU" if on_gpu else "logical CPU device"
@@ -40,7 +45,7 @@ class TensorFlowBackend(Backend):
         is_alone = len(self.devices) * self.cluster.size == 1
         return self.target.platform == "gpu" and is_alone and not program.preserve_order
 
-    def _executable(self, program: Program) -> Executable:
+    def _executable(self, program: Program, rows: Partition | None) -> Executable:
         options = compat.call_options(self._clusters_ops(program))
         handles = {
             caller: [
@@ -51,8 +56,8 @@ class TensorFlowBackend(Backend):
             for caller in self._callers
         }
 
-        def run(feed: Mapping[str, np.ndarray]) -> dict[str, tf.Tensor]:
-            arrays = [feed[feature] for feature, _, _ in program.signature]
+        def run(feed: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+            arrays = [np.asarray(feed[feature]) for feature, _, _ in program.signature]
 
             def call(device: int) -> list[tf.Tensor]:
                 with compat.eagerly(), compat.calling_with(options), tf.device(self._names[device]):

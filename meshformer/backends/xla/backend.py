@@ -1,6 +1,7 @@
 """Runs each program as one XLA executable over the whole mesh."""
 
 import contextlib
+import functools
 import importlib
 import logging
 import weakref
@@ -13,12 +14,17 @@ import numpy as np
 from meshformer import process
 from meshformer.backends.cluster_spec import cluster_spec
 from meshformer.backends.xla import internals
-from meshformer.backends.xla.compiling import lower, memory_of
+from meshformer.backends.xla.attention.choice import Choice, Chooser
+from meshformer.backends.xla.compiling import feature_types, lower, memory_of
 from meshformer.backends.xla.devices import find_mesh
+from meshformer.backends.xla.linking import attention_blocks
+from meshformer.backends.xla.options import compiled
 from meshformer.backends.xla.runtime import jax
 from meshformer.backends.xla.variables import Array, XlaVariable
+from meshformer.config.mesh import Partition
 from meshformer.config.units import in_bytes
 from meshformer.program import Backend, Cluster, Executable, Program, Target, VariableSpec
+from meshformer.program.attention import SEGMENT_FEATURES, count_segments
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +33,32 @@ class _Output:
     """A result that may still be on its way. A step's failure shows when it is read."""
 
     def __init__(self, array: Any, backend: "XlaBackend") -> None:
-        self._array, self._backend = array, backend
+        self.array, self._backend = array, backend
+        array.addressable_data(0).copy_to_host_async()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         with self._backend.naming_failures():
-            value = np.asarray(self._array.addressable_data(0), dtype)
+            value = np.asarray(self.array.addressable_data(0), dtype)
         return value.copy() if copy else value
 
     def __float__(self) -> float:
         return float(np.asarray(self))
 
 
+def _sent(x: Any, kind: Any) -> Any:
+    if isinstance(x, _Output):
+        return x.array
+    if not any(kind.sharding.spec):
+        return x.reshape(kind.shape)
+    return jax.make_array_from_callback(
+        kind.shape, kind.sharding, x.reshape(kind.shape).__getitem__
+    )
+
+
 class XlaBackend(Backend):
     variables: dict[str, Any]
 
-    def __init__(self, axes: dict[str, int], seed: int) -> None:
+    def __init__(self, axes: dict[str, int], seed: int, deterministic: bool) -> None:
         super().__init__(seed)
         self._mesh, self._workers = find_mesh(axes)
         self.cluster = self._workers or Cluster()
@@ -53,6 +70,8 @@ class XlaBackend(Backend):
         self.devices, first = list(self._local), self._mesh.devices.flat[0]
         self.device_kind = f"{first.device_kind.removeprefix('cpu') or 'CPU'} device"
         self.target = Target("xla", first.platform, bool(self._workers))
+        self._deterministic = deterministic
+        self._choose = Chooser(first.platform, self._local[self.devices[0]], deterministic)
         self._arrays: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
     def _variable(self, spec: VariableSpec) -> XlaVariable:
@@ -60,43 +79,67 @@ class XlaBackend(Backend):
         self._arrays[spec.array] = array
         return XlaVariable(spec, array, self.devices, self.seed)
 
-    def _executable(self, program: Program) -> Executable:
+    def _executable(self, program: Program, rows: Partition | None) -> Executable:
+        rows = rows if self._workers else None
+        blocks, kinds = attention_blocks(program.code), feature_types(program, self._mesh, rows)
+        counts_segments = any(x.kernel == "cudnn" and x.segments and x.counted for x in blocks)
+
+        @functools.cache
+        def linked(*choices: Choice | None) -> Any:
+            kernels, mesh = dict(zip(blocks, choices, strict=True)), self._mesh
+            with self.naming_failures():
+                lowered = lower(program, mesh, kernels, rows)
+                step = compiled(lowered, self.target.platform, self._deterministic, mesh.size)
+            self._check_memory(step)
+            return step
+
+        @functools.cache
+        def for_segments(count: int | None) -> Any:
+            return linked(*(self._choose(block, count) for block in blocks))
+
+        if not counts_segments:
+            for_segments(None)
         with self.naming_failures():
-            compiled = lower(program, self._mesh).compile()
-            self._warn_if_too_large(compiled)
             # Array by array, so that the host holds only one at a time.
             for name in sorted(program.variables, key=lambda name: program.variables[name].array):
                 self.variables[name].create()
         updated, read = (
             [self._arrays[name] for name in names] for names in (program.updated, program.read)
         )
-        is_new = True
+        has_run: set[Any] = set()
 
-        def run(feed: Mapping[str, np.ndarray]) -> dict[str, _Output]:
-            nonlocal is_new
-            features = [feed[feature] for feature, _, _ in program.signature]
+        def run(feed: Mapping[str, Any]) -> dict[str, _Output]:
+            step = for_segments(self._count_segments(feed, rows) if counts_segments else None)
             # Until the new arrays are in their place, the variables have no value.
-            with process.holding_interrupts(), self._running(is_new) as wait:
-                outputs, values = compiled(
+            with process.holding_interrupts(), self._running(step not in has_run) as wait:
+                features = list(map(_sent, (feed[name] for name, *_ in program.signature), kinds))
+                outputs, values = step(
                     features, [x.value for x in updated], [x.value for x in read]
                 )
                 for array, value in zip(updated, values, strict=True):
                     array.value = value
                 if wait:
                     jax.block_until_ready((outputs, values))
-            is_new = False
+            has_run.add(step)
             return {
                 name: _Output(x, self) for name, x in zip(program.outputs, outputs, strict=True)
             }
 
         return run
 
-    def _warn_if_too_large(self, compiled: Any) -> None:
+    def _count_segments(self, feed: Mapping[str, Any], rows: Partition | None) -> int | None:
+        """Of all workers' own rows, so that they link the same kernels."""
+        own = rows.indices(self.devices) if rows else slice(None)
+        batch = {name: x[own] for name, x in feed.items() if name.endswith(SEGMENT_FEATURES)}
+        counts = self.cluster.gather(count_segments(batch) or 0)
+        return int(counts.max()) if counts.all() else None
+
+    def _check_memory(self, step: Any) -> None:
         """An accelerator says so itself, but on a CPU the system would kill the process."""
         if self.target.platform != "cpu":
             return
         sharers = len(self.devices) * cluster_spec().local_size
-        if (needed := memory_of(compiled)["peak"] * sharers) > (memory := process.machine_memory()):
+        if (needed := memory_of(step)["peak"] * sharers) > (memory := process.machine_memory()):
             log.warning(
                 f"this run may not fit in memory. A step needs {in_bytes(needed)}, and the machine "
                 f"has {in_bytes(memory)}. `meshformer plan --devices=N` looks for a way to fit it."

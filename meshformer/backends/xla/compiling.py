@@ -5,20 +5,41 @@ from typing import Any
 import numpy as np
 
 from meshformer.backends.xla import internals
-from meshformer.backends.xla.linking import as_function
+from meshformer.backends.xla.linking import Kernels, as_function
 from meshformer.backends.xla.runtime import jax
 from meshformer.backends.xla.variables import abstract_array
+from meshformer.config.mesh import Partition
 from meshformer.program import Program
 from meshformer.program.program import by_array
 
 
-def lower(program: Program, mesh: Any) -> Any:
+def feature_types(program: Program, mesh: Any, rows: Partition | None = None) -> list[Any]:
+    """With `rows`, each device is sent only its own, under the batch's dimensions."""
+
+    def kind(shape: tuple[int, ...], dtype: str) -> Any:
+        axes: tuple[str | None, ...] = ()
+        if rows and len(shape) > 1:
+            shape, axes = (*rows.shape, *shape[1:]), rows.axes
+        sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
+        return jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=sharding)
+
+    return [kind(shape, dtype) for _, shape, dtype in program.signature]
+
+
+def _whole(x: Any, kind: Any, shape: tuple[int, ...]) -> Any:
+    """A model is written for the whole batch, which the devices' own links put together."""
+    for axis, over in enumerate(kind.sharding.spec):
+        x = jax.lax.all_gather(x, over, axis=axis, tiled=True) if over else x
+    return x.reshape(shape)
+
+
+def lower(program: Program, mesh: Any, kernels: Kernels, rows: Partition | None = None) -> Any:
     """A function of the features, the arrays that it updates, and those that it only reads.
 
     It gives the outputs and the updated arrays, which take the memory of the old ones.
     """
-    call, everywhere = as_function(program.code), jax.sharding.PartitionSpec()
-    specs = by_array(program.variables.values())
+    call, everywhere = as_function(program.code, kernels), jax.sharding.PartitionSpec()
+    specs, kinds = by_array(program.variables.values()), feature_types(program, mesh, rows)
     updated, read = (
         [abstract_array(specs[name], mesh, specs[name].leading) for name in names]
         for names in (program.updated, program.read)
@@ -27,26 +48,22 @@ def lower(program: Program, mesh: Any) -> Any:
     def on_device(features: list[Any], updated: list[Any], read: list[Any]) -> tuple[Any, Any]:
         arrays = dict(zip([*program.updated, *program.read], [*updated, *read], strict=True))
         device = jax.lax.axis_index(mesh.axis_names)
-        results = call(device, *features, *(arrays[name] for name in specs))
+        batch = map(_whole, features, kinds, (shape for _, shape, _ in program.signature))
+        results = call(device, *batch, *(arrays[name] for name in specs))
         return results[: len(program.outputs)], results[len(program.outputs) :]
 
-    updated_axes, read_axes = ([x.sharding.spec for x in arrays] for arrays in (updated, read))
+    axes = [[x.sharding.spec for x in arrays] for arrays in (kinds, updated, read)]
     step = jax.shard_map(
         on_device,
         mesh=mesh,
-        in_specs=(everywhere, updated_axes, read_axes),
-        out_specs=(everywhere, updated_axes),
+        in_specs=tuple(axes),
+        out_specs=(everywhere, axes[1]),
         check_vma=False,
     )
-    whole = jax.sharding.NamedSharding(mesh, everywhere)
-    features = [
-        jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=whole)
-        for _, shape, dtype in program.signature
-    ]
-    shardings = whole, [x.sharding for x in updated]
+    shardings = jax.sharding.NamedSharding(mesh, everywhere), [x.sharding for x in updated]
     with internals.with_64_bits():
         jitted = jax.jit(step, donate_argnums=1, out_shardings=shardings)
-        return jitted.lower(features, updated, read)
+        return jitted.lower(kinds, updated, read)
 
 
 def memory_of(compiled: Any) -> dict[str, int]:

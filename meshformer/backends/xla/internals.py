@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from typing import Any
 
 
@@ -32,6 +33,31 @@ def bind_cpu_collectives(host: str) -> None:
     extension.make_gloo_tcp_collectives = functools.partial(make, hostname=host)
 
 
-def with_64_bits() -> Any:
-    """JAX would cut a program's 64-bit arguments down."""
-    return _private("config").enable_x64(True)
+def with_64_bits(enabled: bool = True) -> Any:
+    """JAX would cut a program's 64-bit arguments down, and its kernels want 32-bit indices."""
+    return _private("config").enable_x64(enabled)
+
+
+def cudnn_attention(q: Any, k: Any, v: Any, *kept: Any, causal: bool, **given: Any) -> list[Any]:
+    """The result and the log sums or, from those two and dy as `kept`, the gradients.
+
+    JAX's public function neither packs by offsets nor takes the log sums back.
+    """
+    cudnn, way = _private("cudnn.fused_attention_stablehlo"), "bwd" if kept else "fwd"
+    names = "bias", "q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "page_k", "page_v"
+    operands = [given.get(name, q.reshape(-1)[:0]) for name in names]
+    given |= {
+        "scale": 1.0,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        # Whether there is a bias, and whether its gradient is wanted.
+        "variadic_args": ("bias" in given, False),
+        "mask_type": cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK,
+        "layout": cudnn.AttentionLayout.BTNH.value,
+        "is_training": True,
+    }
+    # Later versions have more settings, for features that None turns off.
+    wanted = inspect.getfullargspec(getattr(cudnn, f"_dot_product_attention_{way}_abstract"))
+    settings = {name: given.get(name) for name in wanted.kwonlyargs}
+    primitive = getattr(cudnn, f"_dot_product_attention_{way}_p")
+    return primitive.bind(q, k, v, *operands, *kept, **settings)

@@ -1,18 +1,23 @@
 """Makes a JAX function of a program's StableHLO, and fills its holes for the platform."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from meshformer.backends.xla import internals
+from meshformer.backends.xla.attention.base import Segments
+from meshformer.backends.xla.attention.choice import Choice
 from meshformer.backends.xla.runtime import Primitive, ir, jax, mlir
+from meshformer.program.attention import Block
 from meshformer.program.program import HOLE_PREFIX
 
 lax = jax.lax
+Kernels = Mapping[Block, Choice | None]
 
 _REDUCTIONS = {"SUM": lax.psum, "MAX": lax.pmax, "MIN": lax.pmin}
-_HOLES: dict[str, Callable[..., Any]] = {
+_COLLECTIVES: dict[str, Callable[..., Any]] = {
     "all_reduce": lambda x, over, reduction: _REDUCTIONS[reduction](x, tuple(over)),
     "all_gather": lambda x, over, axis: lax.all_gather(x, over, axis=axis, tiled=True),
     "reduce_scatter": lambda x, over, axis: lax.psum_scatter(
@@ -32,49 +37,88 @@ def _abstract(tensor: Any) -> Any:
     return jax.core.ShapedArray(tuple(tensor.shape), np.dtype(dtype))
 
 
-def _fill(context: Any, hole: Any) -> None:
+def _described(op: Any) -> tuple[str, dict[str, Any]] | None:
+    """A hole's kind and settings."""
+    name = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
+    if not name.startswith(HOLE_PREFIX):
+        return None
+    settings = json.loads(bytes.fromhex(op.attributes["backend_config"].value))
+    return name.removeprefix(HOLE_PREFIX), settings
+
+
+def _operations(module: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def visit(op: Any) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def attention_blocks(text: str) -> list[Block]:
+    """Those for which a program has holes."""
+    if f"{HOLE_PREFIX}attention" not in text:
+        return []
+    with mlir.make_ir_context():
+        module = ir.Module.parse(text)
+        holes = list(filter(None, map(_described, _operations(module))))
+    return list(dict.fromkeys(Block(*x["block"]) for _, x in holes if "block" in x))
+
+
+def _attention(kind: str, choice: Choice | None, *operands: Any) -> Sequence[Any]:
+    count = 2 if kind == "attention" else 3
+    (queries, keys, visible, *given), ours = operands[:-count], operands[-count:]
+    if not choice:
+        return ours
+    run = choice.kernel.attend if kind == "attention" else choice.kernel.gradients
+    results = run(choice.block, Segments(queries, keys), visible, *given)
+    return [x.astype(own.dtype) for x, own in zip(results, ours, strict=True)]
+
+
+def _fill(context: Any, hole: Any, kind: str, settings: dict[str, Any], kernels: Kernels) -> None:
     """Replaces one custom call with what JAX lowers in its place."""
-    function = _HOLES[hole.attributes["call_target_name"].value.removeprefix(HOLE_PREFIX)]
-    settings = json.loads(bytes.fromhex(hole.attributes["backend_config"].value))
-    result, readers = hole.results[0], []
-    if isinstance(kind := result.type, ir.TupleType):
-        kind, readers = kind.get_type(0), [use.owner for use in result.uses]
+
+    def function(*operands: Any) -> Sequence[Any]:
+        if kind in _COLLECTIVES:
+            return [_COLLECTIVES[kind](*operands, **settings)]
+        return _attention(kind, kernels[Block(*settings["block"])], *operands)
+
+    kinds, readers = [result.type for result in hole.results], []
+    if isinstance(kinds[0], ir.TupleType):
+        kinds = list(map(kinds[0].get_type, range(kinds[0].num_types)))
+        readers = [use.owner for use in hole.results[0].uses]
     inner = context.replace(
         primitive=None,
         avals_in=[_abstract(x.type) for x in hole.operands],
-        avals_out=[_abstract(kind)],
+        avals_out=list(map(_abstract, kinds)),
         tokens_out=None,
     )
-    lower = mlir.lower_fun(lambda *xs: [function(*xs, **settings)])
-    with ir.InsertionPoint(hole):
-        (value,) = lower(inner, *hole.operands)
+    with ir.InsertionPoint(hole), internals.with_64_bits(kind in _COLLECTIVES):
+        values = mlir.lower_fun(function)(inner, *hole.operands)
     for reader in readers:
-        reader.results[0].replace_all_uses_with(value)
+        reader.results[0].replace_all_uses_with(values[reader.attributes["index"].value])
         reader.erase()
-    if not readers:
+    for result, value in zip([] if readers else hole.results, values, strict=False):
         result.replace_all_uses_with(value)
     hole.erase()
 
 
-def _link(context: Any, module: Any) -> None:
+def _link(context: Any, module: Any, kernels: Kernels) -> None:
     holes = []
     highest = ir.ArrayAttr.get([ir.Attribute.parse("#stablehlo<precision HIGHEST>")] * 2)
-
-    def visit(op: Any) -> Any:
-        if op.name == "stablehlo.custom_call":
-            if op.attributes["call_target_name"].value.startswith(HOLE_PREFIX):
-                holes.append(op)
+    for op in _operations(module):
+        if description := _described(op):
+            holes.append((op, *description))
         elif op.name in _PRODUCTS and str(op.operands[0].type.element_type) == "f32":
             # A GPU would otherwise multiply in TF32, and a TPU in bfloat16.
             op.attributes["precision_config"] = highest
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
     for hole in holes:
-        _fill(context, hole)
+        _fill(context, *hole, kernels)
 
 
-def as_function(text: str) -> Callable[..., list[Any]]:
+def as_function(text: str, kernels: Kernels) -> Callable[..., list[Any]]:
     """For use under `shard_map`, whose axes the holes name."""
     with mlir.make_ir_context():
         # Named, because its operations do not keep it alive.
@@ -87,7 +131,7 @@ def as_function(text: str) -> Callable[..., list[Any]]:
     def lower(context: Any, *arguments: Any) -> Any:
         whole, step = context.module_context, ir.Module.parse(text)
         name = mlir.merge_mlir_modules(whole.module, "step", step, dst_symtab=whole.symbol_table)
-        _link(context, whole.module)
+        _link(context, whole.module, kernels)
         kinds, callee = whole.symbol_table[name].type.results, ir.FlatSymbolRefAttr.get(name)
         return ir.Operation.create("func.call", kinds, list(arguments), {"callee": callee}).results
 

@@ -1,6 +1,7 @@
 """The only importer of JAX, and what is set before it starts. The user's own settings stay."""
 
 import os
+from importlib.metadata import entry_points
 
 from meshformer.backends.accelerators import has_tpu
 from meshformer.config.errors import MeshformerError
@@ -20,5 +21,9 @@ except ImportError as error:
         "mesh_impl=xla needs JAX. In meshformer's folder, run `pip install '.[gpu]'` for a GPU, "
         "`'.[tpu]'` for a TPU or `'.[xla]'` for a CPU."
     ) from error
+
+if not (has_tpu() or jax.config.jax_platforms or entry_points(group="jax_plugins")):
+    # JAX would try libtpu, which fails loudly where it is installed only for `--topology`.
+    jax.config.update("jax_platforms", "cpu")
 
 __all__ = ["Primitive", "ir", "jax", "mlir"]

@@ -9,8 +9,11 @@ from typing import Any
 
 from meshformer.backends.accelerators import has_tpu, xla_platform
 from meshformer.backends.xla import internals
+from meshformer.backends.xla.attention.choice import Chooser
 from meshformer.backends.xla.compiling import lower, memory_of
 from meshformer.backends.xla.devices import mesh_of
+from meshformer.backends.xla.linking import attention_blocks
+from meshformer.backends.xla.options import compiled
 from meshformer.backends.xla.runtime import jax
 from meshformer.config.errors import MeshformerError
 from meshformer.program import Program
@@ -47,13 +50,17 @@ class Topology:
                 f"the topology {name} has {len(devices)} devices, and mesh_shape has {size}. "
                 "Make them the same."
             )
-        self.mesh = mesh_of(axes, devices)
+        self.mesh, self._choose = mesh_of(axes, devices), Chooser("tpu")
         self._facts = {"topology": name, "devices": size, "device_kind": devices[0].device_kind}
+
+    def compile(self, program: Program) -> Any:
+        kernels = {block: self._choose(block, None) for block in attention_blocks(program.code)}
+        return compiled(lower(program, self.mesh, kernels), "tpu", False, self.mesh.size)
 
     def judge(self, programs: Sequence[Program]) -> dict[str, Any]:
         """Whether all are `accepted`, and the bytes a device of the one that needs the most."""
         try:
-            needs = [memory_of(lower(program, self.mesh).compile()) for program in programs]
+            needs = [memory_of(self.compile(program)) for program in programs]
         except jax.errors.JaxRuntimeError as error:
             return self._facts | {"accepted": False, "reason": _first_line(error)}
         return self._facts | {"accepted": True, "memory": max(needs, key=lambda x: x["peak"])}

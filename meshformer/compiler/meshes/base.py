@@ -1,17 +1,20 @@
 """What our meshes share: weights that exist only as slices, and a record of all traffic."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshformer.compat import mtf, tf
+from meshformer.compat import mtf, tf, tf1
+from meshformer.compiler.schedule import serialize
 from meshformer.compiler.step_graph import partition_of
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import LaidOut
 from meshformer.program import Target, Transfer
 
 LaidOutTensor = mtf.placement_mesh_impl.PlacementMeshImpl.LaidOutTensor
+Turn = Callable[[list[LaidOut]], tuple[LaidOut, list[LaidOut]]]
 
 
 class SlicedVariable(abc.ABC):
@@ -19,6 +22,7 @@ class SlicedVariable(abc.ABC):
 
     def __init__(self, variable: mtf.Variable, impl: "SlicedMesh") -> None:
         self._impl, self.dtype = impl, variable.slice_dtype
+        self._gathered_dtype = getattr(variable, "gathered_dtype", self.dtype)
         self.partition = partition_of(variable, impl.spec)
         computed = impl.spec.partition(variable.shape.dims)
         # (mesh axis, tensor axis) wherever it is split in storage only.
@@ -48,8 +52,11 @@ class SlicedVariable(abc.ABC):
     @property
     def laid_out_tensor(self) -> LaidOut:
         """The slices that the model computes with, gathered anew for each use."""
-        value = self.read()
+        return self.gathered(self.read())
+
+    def gathered(self, value: LaidOut) -> LaidOut:
         for mesh_axis, axis in self.storage_cuts:
+            value = self._impl.slicewise(tf.cast, value, self._gathered_dtype)
             value = self._impl.allconcat(value, mesh_axis, axis)
         return value
 
@@ -170,6 +177,22 @@ class SlicedMesh(mtf.MeshImpl):
         return self._communicate(
             "shift", x, [mesh_axis], lambda x: self._receive(x, mesh_axis, source_pcoord)
         )
+
+    def repeat_while(self, turn: Turn, carry: list[LaidOut], changed: list[str]) -> list[LaidOut]:
+        """`goes_on, carry = turn(carry)`, at least once. It assigns to the variables `changed`."""
+
+        def body(_: tf.Tensor, slices: list[list[tf.Tensor]]) -> Any:
+            goes_on, after = turn(list(map(LaidOutTensor, slices)))
+            flags, slices = goes_on.tensor_list, [x.to_laid_out_tensor().tensor_list for x in after]
+            ends = serialize(tf1.get_default_graph(), [*flags, *tf.nest.flatten(slices)])
+            with tf.control_dependencies(ends):
+                return tf.nest.map_structure(
+                    tf.identity, (functools.reduce(tf.logical_or, flags), slices)
+                )
+
+        first = True, [x.tensor_list for x in carry]
+        _, last = tf.while_loop(lambda goes_on, _: goes_on, body, first, parallel_iterations=1)
+        return list(map(LaidOutTensor, last))
 
     def import_tf_tensor(self, x: mtf.Tensor, tf_x: tf.Tensor) -> LaidOut:
         value = self.slicewise(lambda: tf_x)

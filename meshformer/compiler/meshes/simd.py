@@ -133,8 +133,8 @@ class SimdMesh(SingleProgramMesh):
         identity = self._on_gpu, tuple(self.shape.to_integer_list), *grouping
         return self._keys.groups(identity, self.size)
 
-    def _make_group(self, *axes: int) -> dict[str, Any]:
-        """A group is known by its first device."""
+    def _make_group(self, graph: tf.Graph, *axes: int) -> dict[str, Any]:
+        """A group is known by its first device. A loop's body is another `graph`."""
         leader = self._device - sum(self._coordinates[axis] * self._strides[axis] for axis in axes)
         return {
             "group_size": math.prod(self.shape[axis].size for axis in axes),
@@ -147,7 +147,7 @@ class SimdMesh(SingleProgramMesh):
             instance_key=next(self._keys.instances),
             ordering_token=[],
             communication_hint="nccl" if self._on_gpu else "ring",
-            **self._group(*axes),
+            **self._group(x.graph, *axes),
             **attributes,
         )
 

@@ -1,7 +1,7 @@
 """The XLA mesh: the SIMD program as a pure function, from which TensorFlow makes StableHLO.
 
-Variables go in as arguments and come out as results. Collectives are left as named custom calls,
-"holes", which the back end fills with what JAX lowers for its platform.
+Variables go in as arguments and come out as results. Collectives and attention are left as named
+custom calls, "holes", which the back end fills with what JAX lowers for its platform.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from meshformer.compat import mtf, tf, tf2xla
 from meshformer.compiler.flops import graph_flops
-from meshformer.compiler.meshes.base import LaidOutTensor, SlicedVariable
+from meshformer.compiler.meshes.base import LaidOutTensor, SlicedVariable, Turn
 from meshformer.compiler.meshes.simd import SingleProgramMesh
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import Devices, LaidOut
@@ -51,8 +51,11 @@ class _CellVariable(SlicedVariable):
         self._cell = impl.cells[variable.name]
 
     def read(self) -> LaidOut:
-        cell = self._cell
-        return LaidOutTensor([cell.value if cell.block is None else take(cell.value, cell.block)])
+        return self.read_block(self._cell.block)
+
+    def read_block(self, block: tf.Tensor | None) -> LaidOut:
+        value = self._cell.value
+        return LaidOutTensor([value if block is None else take(value, block)])
 
     def assign(self, value: LaidOut) -> None:
         cell, new = self._cell, tf.cast(_own(value), self.dtype)
@@ -162,40 +165,60 @@ class XlaMesh(SingleProgramMesh):
         )
         return _packed(carry, last), _packed(nests[1], xs), totals
 
-    def _hole(self, kind: str, x: LaidOut, scales: dict[int, float], **settings: Any) -> LaidOut:
+    def repeat_while(self, turn: Turn, carry: list[LaidOut], changed: list[str]) -> list[LaidOut]:
+        cells = [self.cells[name] for name in changed]
+
+        def hold(values: list[tf.Tensor]) -> None:
+            for cell, value in zip(cells, values, strict=True):
+                cell.value = value
+
+        def body(_: tf.Tensor, given: list[tf.Tensor], values: list[tf.Tensor]) -> Any:
+            hold(values)
+            goes_on, after = turn(_packed(carry, given))
+            return _own(goes_on), _flat(after), [cell.value for cell in cells]
+
+        first = True, _flat(carry), [cell.value for cell in cells]
+        _, last, values = tf.while_loop(lambda goes_on, *_: goes_on, body, first)
+        hold(values)
+        return _packed(carry, last)
+
+    def hole(
+        self, kind: str, operands: list[tf.Tensor], results: list[tf.TensorSpec], **settings: Any
+    ) -> list[tf.Tensor]:
+        # In hexadecimal, which no printer of StableHLO escapes.
+        config = json.dumps(settings).encode().hex()
+        return tf2xla().custom_call_v2(HOLE_PREFIX + kind, operands, results, backend_config=config)
+
+    def _collective(
+        self, kind: str, x: LaidOut, scales: dict[int, float], **settings: Any
+    ) -> LaidOut:
         """`scales` say by how much the result's axes are longer than those of `x`."""
         given = _own(x)
         shape = [round(size * scales.get(axis, 1)) for axis, size in enumerate(given.shape)]
-        results = tf2xla().custom_call_v2(
-            HOLE_PREFIX + kind,
-            [given],
-            [tf.TensorSpec(shape, given.dtype)],
-            # In hexadecimal, which no printer of StableHLO escapes.
-            backend_config=json.dumps(settings).encode().hex(),
-        )
-        return LaidOutTensor([results[0]])
+        result = tf.TensorSpec(shape, given.dtype)
+        return LaidOutTensor([self.hole(kind, [given], [result], **settings)[0]])
 
     def _allreduce(self, x: LaidOut, axes: list[int], reduction: str) -> LaidOut:
         names = [self.shape[axis].name for axis in axes]
-        return self._hole("all_reduce", x, {}, over=names, reduction=reduction)
+        return self._collective("all_reduce", x, {}, over=names, reduction=reduction)
 
     def _allconcat(self, x: LaidOut, mesh_axis: int, axis: int) -> LaidOut:
         name, size = self.shape[mesh_axis]
-        return self._hole("all_gather", x, {axis: size}, over=name, axis=axis)
+        return self._collective("all_gather", x, {axis: size}, over=name, axis=axis)
 
     def _reduce_scatter(self, x: LaidOut, mesh_axis: int, axis: int) -> LaidOut:
         name, size = self.shape[mesh_axis]
-        return self._hole("reduce_scatter", x, {axis: 1 / size}, over=name, axis=axis)
+        return self._collective("reduce_scatter", x, {axis: 1 / size}, over=name, axis=axis)
 
     def _alltoall(self, x: LaidOut, mesh_axis: int, split: int, concat: int) -> LaidOut:
         name, size = self.shape[mesh_axis]
         scales = {} if split == concat else {split: 1 / size, concat: size}
-        return self._hole("all_to_all", x, scales, over=name, split=split, concat=concat)
+        return self._collective("all_to_all", x, scales, over=name, split=split, concat=concat)
 
     def _receive(self, x: LaidOut, mesh_axis: int, sources: list[int | None]) -> LaidOut:
         pairs = [(source, own) for own, source in enumerate(sources) if source is not None]
         if len({source for source, _ in pairs}) == len(pairs):
-            return self._hole("permute", x, {}, over=self.shape[mesh_axis].name, pairs=pairs)
+            return self._collective("permute", x, {}, over=self.shape[mesh_axis].name, pairs=pairs)
         # A permute cannot send to several devices.
         parts = self._allconcat(self.slicewise(tf.expand_dims, x, 0), mesh_axis, 0)
         return self.slicewise(lambda parts: self._from_source(parts, mesh_axis, sources), parts)

@@ -29,8 +29,9 @@ def _scaled_or_zero(grad: tf.Tensor, factor: tf.Tensor, finite: tf.Tensor) -> tf
 
 
 class Update(Op):
-    """`factor`, if any, scales all gradients first. The output is their global norm where that is
-    needed, and else 0. Under float16, a norm that is not finite skips the step on every device."""
+    """`factor`, if any, scales all gradients first. The outputs are their global norm, and
+    whether the update was applied: no device does so unless told to `proceed` with a finite norm.
+    """
 
     def __init__(
         self,
@@ -38,9 +39,11 @@ class Update(Op):
         grads: dict[mtf.Variable, mtf.Tensor],
         scalars: dict[str, mtf.Tensor],
         factor: mtf.Tensor | None,
+        proceed: mtf.Tensor,
         bucket_bytes: int,
     ) -> None:
-        super().__init__("update", [factor, *scalars.values(), *grads.values()], [([], tf.float32)])
+        inputs = [factor, proceed, *scalars.values(), *grads.values()]
+        super().__init__("update", inputs, [([], tf.float32)] * 2)
         self._optimizer, self._scalar_names = optimizer, list(scalars)
         self._bucket_bytes = bucket_bytes
         self._slots = {
@@ -51,29 +54,23 @@ class Update(Op):
             for weight in grads
         }
 
-    def compute(self, on: Devices, factor: LaidOut, *inputs: LaidOut) -> LaidOut:
+    def compute(self, on: Devices, factor: LaidOut, proceed: LaidOut, *inputs: LaidOut) -> LaidOut:
         hparams, count = self._optimizer.hparams, len(self._scalar_names)
         scalars = dict(zip(self._scalar_names, inputs[:count], strict=True))
         summed = functools.partial(summed_together, on, bucket_bytes=self._bucket_bytes)
         grads = summed([x.value if isinstance(x, Stacked) else x for x in inputs[count:]])
         weights = [on.variable(weight) for weight in self._slots]
 
-        may_overflow, limit = hparams.activation_dtype == "float16", hparams.clip_grad_norm
-        norm = on.map(tf.zeros, [])
-        if limit or may_overflow:
-            factor = 1.0 if factor is None else factor
-            norm = on.map(tf.multiply, global_norm(on, grads, weights), factor)
-        if limit:
+        factor = on.map(tf.ones, []) if factor is None else factor
+        norm = on.map(tf.multiply, global_norm(on, grads, weights), factor)
+        if limit := hparams.clip_grad_norm:
             factor = on.map(lambda by, norm: by * limit / tf.maximum(norm, limit), factor, norm)
-        if may_overflow:
-            finite = on.map(tf.math.is_finite, norm)
-            grads = [on.map(_scaled_or_zero, grad, factor, finite) for grad in grads]
-            scalars = {
-                name: on.map(tf.where, finite, value, float(name.endswith("decay")))
-                for name, value in scalars.items()
-            }
-        elif factor is not None:
-            grads = [on.map(tf.multiply, grad, factor) for grad in grads]
+        finite = on.map(lambda x, proceed: tf.math.is_finite(x) & (proceed > 0), norm, proceed)
+        grads = [on.map(_scaled_or_zero, grad, factor, finite) for grad in grads]
+        scalars = {
+            name: on.map(tf.where, finite, value, float(name.endswith("decay")))
+            for name, value in scalars.items()
+        }
 
         parameters = [
             Parameter(variable, weight, {n: on.variable(s) for n, s in slots.items()}, grad)
@@ -90,7 +87,7 @@ class Update(Op):
                 _block_by_block(on, blocks, group, apply)
             else:
                 apply(group)
-        return norm
+        return norm, on.map(tf.cast, finite, tf.float32)
 
 
 def _block_by_block(

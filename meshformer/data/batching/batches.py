@@ -100,17 +100,20 @@ def _put_text(batch: Batch, row: int, tokens: np.ndarray) -> None:
         batch["targets_segmentation"][row, : len(tokens)] = 1
 
 
+def packed(feature: str, sequences: Sequence[np.ndarray], max_length: int) -> Batch:
+    """One row. A sequence that is cut loses its EOS, so that the model learns no false ending."""
+    kept = [tokens[:max_length] for tokens in sequences]
+    lengths = np.array([len(tokens) for tokens in kept])
+    segments = np.repeat(np.arange(len(kept)), lengths)
+    position = np.arange(len(segments)) - (lengths.cumsum() - lengths)[segments]
+    row = np.zeros((3, max_length), np.int32)
+    row[:, : len(segments)] = np.concatenate(kept), segments + 1, position
+    return {feature: row[0], f"{feature}_segmentation": row[1], f"{feature}_position": row[2]}
+
+
 def _put_pairs(batch: Batch, row: int, split: PairSplit, pairs: list[int]) -> None:
-    max_length = batch["targets"].shape[1]
     sides = zip(*(split[index] for index in pairs), strict=True)
     for feature, sequences in zip(("inputs", "targets"), sides, strict=True):
-        # A sequence that is cut loses its EOS, so that the model learns no false ending.
-        kept = [tokens[:max_length] for tokens in sequences]
-        lengths = np.array([len(tokens) for tokens in kept])
-        segments = np.repeat(np.arange(len(kept)), lengths)
-        used = len(segments)
-        batch[feature][row, :used] = np.concatenate(kept)
-        batch[f"{feature}_segmentation"][row, :used] = segments + 1
-        if f"{feature}_position" in batch:
-            starts = lengths.cumsum() - lengths
-            batch[f"{feature}_position"][row, :used] = np.arange(used) - starts[segments]
+        for name, values in packed(feature, sequences, batch["targets"].shape[1]).items():
+            if name in batch:
+                batch[name][row] = values

@@ -1,0 +1,50 @@
+"""What XLA's compiler is asked for. A flag that the user has set in the environment stays."""
+
+import os
+import re
+from typing import Any
+
+from meshformer.backends.xla.runtime import jax
+
+# Collectives run beside products, and small ones travel together.
+_OVERLAP: dict[str, dict[str, Any]] = {
+    "gpu": {
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+        "xla_gpu_enable_highest_priority_async_stream": True,
+        # A GPU runs one collective at a time, so a block's weights come best as one.
+        "xla_gpu_all_gather_combine_threshold_bytes": 2**31,
+        "xla_gpu_enable_all_gather_combine_by_dim": False,
+    },
+    "tpu": {
+        "xla_enable_async_all_gather": "true",
+        "xla_enable_async_collective_permute": "true",
+        "xla_tpu_enable_data_parallel_all_reduce_opt": "true",
+        "xla_tpu_data_parallel_opt_different_sized_ops": "true",
+        "xla_tpu_enable_async_collective_fusion": "true",
+        "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
+        "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
+        "xla_tpu_overlap_compute_collective_tc": "true",
+    },
+}
+# No atomics, in cuDNN's attention too, and no kernel that is chosen by timing it.
+DETERMINISTIC = {
+    "xla_gpu_deterministic_ops": True,
+    "xla_gpu_enable_scatter_determinism_expander": True,
+}
+
+
+def compiled(lowered: Any, platform: str, deterministic: bool, devices: int = 1) -> Any:
+    # The scheduler that hides latency holds more memory, which one device would gain nothing by.
+    options = _OVERLAP.get(platform, {}) if devices > 1 else {}
+    options = options | (DETERMINISTIC if deterministic and platform == "gpu" else {})
+    given = os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
+    options = {name: value for name, value in options.items() if name not in given}
+    while True:
+        try:
+            return lowered.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            # XLA removes a flag once it is the default.
+            unknown = re.search(r"No such compile option: '(\w+)'", str(error))
+            if not unknown or unknown[1] not in options:
+                raise
+            del options[unknown[1]]

@@ -1,0 +1,145 @@
+"""Decodes several tokens in one program: the graph of one token's step, run as a while loop."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from meshformer import ops
+from meshformer.compat import mtf, tf
+from meshformer.compiler.loops import nest_loops, reduced
+from meshformer.compiler.step_graph import partition_of
+from meshformer.layers.cache import CacheEntries
+from meshformer.models.base import Features
+from meshformer.ops.base import Devices, LaidOut, Op, like
+from meshformer.ops.graph import graph_state
+from meshformer.ops.loop import Begin, End, Stacked
+from meshformer.ops.sampling import Sampler, choose_tokens
+from meshformer.program.scalars import PREFIX
+
+
+class _State(NamedTuple):
+    """Each row's latest id, its position, and how many more it may have; the tokens and scores of
+    this call, and how many of them are filled."""
+
+    ids: mtf.Tensor
+    position: mtf.Tensor
+    remaining: mtf.Tensor
+    tokens: mtf.Tensor
+    scores: mtf.Tensor
+    count: mtf.Tensor
+
+
+class _Turn(Op):
+    """The state at the start of a turn."""
+
+    def __init__(self, first: list[mtf.Tensor]) -> None:
+        super().__init__("turn", first, [like(x) for x in first])
+
+
+class _Repeat(Op):
+    """The state after the last turn, from that after one."""
+
+    def __init__(self, after: _State) -> None:
+        super().__init__("repeat", after, [like(x) for x in after])
+
+
+def generate(model: Any, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> _State:
+    """As many tokens as each row has `uniform` numbers, unless all rows end before that."""
+    graph_state(mesh.graph).reuses_weights = True
+    imported = functools.partial(model.import_feature, mesh)
+    uniform, eos_id = imported(features["uniform"], "turns"), model.problem.eos_id
+    turns = uniform.shape[-1]
+    sampler = Sampler(*(mtf.import_tf_tensor(mesh, features[PREFIX + n]) for n in Sampler._fields))
+    rows = (imported(features[name], "step") for name in _State._fields[:3])
+    empty = (mtf.zeros(mesh, uniform.shape, dtype) for dtype in (tf.int32, tf.float32))
+    state = _State(*_Turn([*rows, *empty, mtf.zeros(mesh, [], tf.int32)]).outputs)
+
+    logits = model.logits_after(state.ids, state.position, features, entries)
+    logits = mtf.reshape(logits, [*state.ids.shape, logits.shape[-1]])
+
+    def own_number(uniform: tf.Tensor, count: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+        return tf.gather(uniform, count[None], axis=-1)
+
+    def noted(before: tf.Tensor, new: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        return tf.where(tf.equal(tf.range(turns.size), count), new, before)
+
+    def left(remaining: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        return tf.where(tf.equal(ids, eos_id), 0, remaining - 1)
+
+    number = ops.local(own_number, [uniform, state.count, state.ids], state.ids.shape, tf.float64)
+    ids, score = choose_tokens(logits, number, sampler, model.problem.vocab_size["targets"])
+    after = _State(
+        ids,
+        # Rows that have ended run on with the rest, at the last position.
+        mtf.cwise(lambda x: tf.minimum(x + 1, entries.shape.length - 1), [state.position]),
+        mtf.cwise(left, [state.remaining, ids]),
+        ops.local(noted, [state.tokens, ids, state.count], *like(state.tokens)),
+        ops.local(noted, [state.scores, score, state.count], *like(state.scores)),
+        mtf.cwise(lambda count: count + 1, [state.count]),
+    )
+    return _State(*_Repeat(after).outputs)
+
+
+class _While:
+    """Stands in the list of operations for the loop."""
+
+    name, outputs = "generate", ()
+
+    def __init__(self, operations: list[mtf.Operation]) -> None:
+        self._turn, *body, self._repeat = operations
+        inside = set(operations)
+        read = dict.fromkeys(x for op in operations for x in op.inputs)
+        self._outer = [x for x in read if x.operation not in inside]
+        changed = (getattr(op, "variables", [getattr(op, "variable", None)]) for op in body)
+        self._changed = list({x.name: None for xs in changed for x in xs if x is not None})
+        self._body = nest_loops(body)
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        tensors, impl = lowering.tensors, lowering.mesh_impl(self._turn)
+        on, ready = Devices(impl), [x for x in self._outer if not isinstance(tensors[x], Stacked)]
+        # XLA would move what looks cheap back into the loop.
+        tensors.update(zip(ready, on.after([reduced(tensors[x]) for x in ready]), strict=True))
+        known = len(impl.traffic)
+        *batch, turns = _State(*self._turn.inputs).tokens.shape.dims
+
+        def goes_on(state: _State) -> LaidOut:
+            most = on.map(tf.reduce_max, state.remaining)
+            # Devices that never meet need not stop together.
+            if len(impl.traffic) > known:
+                most = impl.allreduce(most, on.axes(batch), "MAX")
+            return on.map(lambda most, count: (most > 0) & (count < turns.size), most, state.count)
+
+        def turn(carry: list[LaidOut]) -> tuple[LaidOut, list[LaidOut]]:
+            tensors.update(zip(self._turn.outputs, carry, strict=True))
+            for op in self._body:
+                with tf.name_scope(op.name):
+                    op.lower(lowering)
+            after = _State(*(tensors[x] for x in self._repeat.inputs))
+            return goes_on(after), list(after)
+
+        last = impl.repeat_while(turn, [tensors[x] for x in self._turn.inputs], self._changed)
+        tensors.update(zip(self._repeat.outputs, last, strict=True))
+
+
+def nest_generation(operations: Sequence[mtf.Operation], impl: Any) -> list[Any]:
+    """What is the same for every token, such as a weight's cast, is done once before the loop."""
+    if not any(isinstance(op, _Repeat) for op in operations):
+        return nest_loops(operations)
+
+    def is_read_anew(op: mtf.Operation) -> bool:
+        if not isinstance(op, mtf.Variable):
+            return False
+        # Held whole, weights that are stored split might not fit.
+        return not op.trainable or partition_of(op, impl.spec) != impl.spec.partition(op.shape.dims)
+
+    end = next(index for index, op in enumerate(operations) if isinstance(op, _Repeat)) + 1
+    before, loop, in_blocks = [], dict[mtf.Operation, None](), False
+    for op in operations[:end]:
+        in_blocks |= isinstance(op, Begin)
+        varies = isinstance(op, _Turn) or is_read_anew(op) or not op.outputs
+        if varies or in_blocks or any(x.operation in loop for x in op.inputs):
+            loop[op] = None
+        else:
+            before.append(op)
+        in_blocks &= not isinstance(op, End)
+    return [*before, _While(list(loop)), *operations[end:]]

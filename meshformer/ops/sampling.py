@@ -1,0 +1,99 @@
+"""Chooses each row's next token from its logits, on the devices.
+
+A row's choice depends only on its own logits, which every device sees whole, and on a uniform
+number that the host has drawn for it.
+"""
+
+from typing import NamedTuple
+
+from meshformer.compat import mtf, tf
+from meshformer.ops.base import Devices, LaidOut, Op
+
+
+class Sampler(NamedTuple):
+    """Scalars. A temperature of 0 is greedy, and a `top_k` of 0 keeps all ids."""
+
+    temperature: mtf.Tensor
+    top_k: mtf.Tensor
+    top_p: mtf.Tensor
+    with_scores: mtf.Tensor
+
+
+def _kept(logits: tf.Tensor, weights: tf.Tensor, top_k: tf.Tensor, top_p: tf.Tensor) -> tf.Tensor:
+    """The fewest of the best `top_k` that hold `top_p` of their weight. Lower ids win ties."""
+    ids = tf.range(logits.shape[1])
+    values, order = tf.math.top_k(logits, logits.shape[1])
+    ranked = tf.gather(weights, order, batch_dims=1)
+    is_among = (ids < top_k) | tf.equal(top_k, 0)
+    mass = tf.cumsum(ranked * tf.cast(is_among, ranked.dtype), 1)
+    last = tf.reduce_sum(tf.cast(is_among & (mass < top_p * mass[:, -1:]), tf.int32), 1, True)
+    last = tf.minimum(last, tf.reduce_sum(tf.cast(is_among, tf.int32)) - 1)
+    value, last_id = (tf.gather(x, last, batch_dims=1) for x in (values, order))
+    return (logits > value) | (tf.equal(logits, value) & (ids <= last_id))
+
+
+def _drawn(
+    logits: tf.Tensor,
+    uniform: tf.Tensor,
+    temperature: tf.Tensor,
+    top_k: tf.Tensor,
+    top_p: tf.Tensor,
+) -> tf.Tensor:
+    """In the order of ids, where rounding cannot swap two that are nearly equal."""
+    wide = tf.cast(logits, uniform.dtype)
+    weights = tf.exp((wide - tf.reduce_max(wide, 1, True)) / temperature)
+    weights = tf.cond(
+        (top_k > 0) | (top_p < 1),
+        lambda: weights * tf.cast(_kept(logits, weights, top_k, top_p), weights.dtype),
+        lambda: weights,
+    )
+    mass = tf.cumsum(weights, 1)
+    is_past = (mass > uniform * mass[:, -1:]) & (weights > 0)
+    return tf.where(tf.reduce_any(is_past, 1), _first_largest(is_past), _first_largest(logits))
+
+
+def _first_largest(x: tf.Tensor) -> tf.Tensor:
+    return tf.argmax(tf.cast(x, tf.float32), 1, tf.int32)
+
+
+class _Choose(Op):
+    def __init__(
+        self, logits: mtf.Tensor, uniform: mtf.Tensor, sampler: Sampler, size: int
+    ) -> None:
+        dims = logits.shape.dims[:-1]
+        super().__init__(
+            "choose", [logits, uniform, *sampler], [(dims, tf.int32), (dims, tf.float32)]
+        )
+        self._size = size
+
+    def compute(self, on: Devices, logits: LaidOut, *rest: LaidOut) -> LaidOut:
+        vocab, shape = self.inputs[0].shape[-1], on.impl.slice_shape(self.output.shape)
+        if (axis := on.axis(vocab)) is not None:
+            logits = on.impl.allconcat(logits, axis, len(shape))
+        # A TPU has no float64.
+        dtype = tf.float32 if on.target.platform == "tpu" else tf.float64
+
+        def choose(logits: tf.Tensor, uniform: tf.Tensor, *settings: tf.Tensor) -> LaidOut:
+            logits = tf.reshape(logits, [-1, vocab.size])[:, : self._size]
+            temperature, top_k, top_p, with_scores = settings
+            uniform, temperature, top_p = (tf.cast(x, dtype) for x in (uniform, temperature, top_p))
+            ids = tf.cond(
+                temperature > 0,
+                lambda: _drawn(logits, tf.reshape(uniform, [-1, 1]), temperature, top_k, top_p),
+                lambda: _first_largest(logits),
+            )
+            scores = tf.cond(
+                with_scores,
+                lambda: tf.gather(tf.nn.log_softmax(logits), ids, batch_dims=1),
+                lambda: tf.zeros(ids.shape),
+            )
+            return tf.reshape(ids, shape), tf.reshape(scores, shape)
+
+        return on.map(choose, logits, *rest)
+
+
+def choose_tokens(
+    logits: mtf.Tensor, uniform: mtf.Tensor, sampler: Sampler, vocab_size: int
+) -> list[mtf.Tensor]:
+    """Ids below `vocab_size`, and if asked their log probabilities at temperature 1."""
+    return _Choose(logits, uniform, sampler, vocab_size).outputs
