@@ -29,16 +29,28 @@ def memory(field: str = "VmHWM", pid: int | str = "self") -> float:
 
 
 class Contestant:
-    """`make(**options)` of a module in `contestants`. `tuned` sets the allocator as ours does."""
+    """`make(**options)` of a module in `contestants`. `tuned` sets the allocator as ours does.
 
-    def __init__(self, module: str, tuned: bool = False, **options: Any) -> None:
+    `gpu_share` is how much of a GPU's memory JAX takes.
+    """
+
+    def __init__(
+        self, module: str, tuned: bool = False, gpu_share: float | None = None, **options: Any
+    ) -> None:
+        share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(gpu_share)} if gpu_share else {}
+        self._environment = os.environ | share
         self._command = [sys.executable, "-m", __spec__.name, json.dumps([module, tuned, options])]
 
     def __enter__(self) -> "Contestant":
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, bufsize=0)
-        self.imported = self._answer()
-        self.warm_up = [self.turn() for _ in range(WARM_UP_TURNS)]
+        self._process = subprocess.Popen(
+            self._command, stdin=pipe, stdout=pipe, bufsize=0, env=self._environment
+        )
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.push(self)
+            self.imported = self._answer()
+            self.warm_up = [self.turn() for _ in range(WARM_UP_TURNS)]
+            unless_ready.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.contest import Contestant, print_table, race, ratio, started
-from benchmarks.workloads import DATA_PARALLEL
+from benchmarks.workloads import DATA_PARALLEL, MODEL_PARALLEL
 
 TOKENS, ROUNDS = 100, 7
 
@@ -16,14 +16,14 @@ def _timed(field: dict[str, Contestant], shapes: list[list[int]]) -> list[list[f
         return list(race(field, ROUNDS).values())
 
 
-def against_transformers(rows: int, hparams: str) -> list[object]:
-    field = {
-        "meshformer": Contestant("our_decoder", rows=rows, tokens=TOKENS, hparams=hparams),
-        "transformers": Contestant("transformers_decoder", True, rows=rows, tokens=TOKENS),
-    }
-    ours, theirs = _timed(field, [[rows, TOKENS]] * 2)
-    each = (f"{1000 * statistics.median(x) / TOKENS:.2f}" for x in (ours, theirs))
-    return [rows, f"`{hparams}`", *each, ratio(theirs, ours)]
+def against_transformers(rows: int, meshes: list[str]) -> list[list[object]]:
+    field = {x: Contestant("our_decoder", rows=rows, tokens=TOKENS, hparams=x) for x in meshes}
+    field["transformers"] = Contestant("transformers_decoder", True, rows=rows, tokens=TOKENS)
+    seconds = _timed(field, [[rows, TOKENS]] * len(field))
+    return [
+        [rows, f"`{name}`", f"{1000 * statistics.median(x) / TOKENS:.2f}", ratio(seconds[-1], x)]
+        for name, x in zip(field, seconds, strict=True)
+    ]
 
 
 def by_length(counts: tuple[int, ...] = (31, 255)) -> list[list[object]]:
@@ -34,10 +34,10 @@ def by_length(counts: tuple[int, ...] = (31, 255)) -> list[list[object]]:
 
 
 def main() -> None:
-    print_table(
-        ["Batch", "Mesh", "Our ms a token", "transformers' ms", "Speed-up"],
-        [against_transformers(1, "mesh_shape="), against_transformers(32, DATA_PARALLEL)],
-    )
+    alone, xla = "mesh_shape=", "mesh_shape=,mesh_impl=xla"
+    rows = against_transformers(1, [alone, MODEL_PARALLEL, xla, f"{xla},scan_layers=false"])
+    rows += against_transformers(32, [alone, DATA_PARALLEL, xla, f"{DATA_PARALLEL},mesh_impl=xla"])
+    print_table(["Batch", "", "ms a token", "Speed ÷ transformers'"], rows)
     print_table(["Tokens decoded", "Time a token ÷ the first row's"], by_length())
 
 

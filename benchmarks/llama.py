@@ -1,14 +1,17 @@
 """The workloads for a GPU: Llama blocks in bfloat16 over float32 weights, on packed rows."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from meshformer import HParams, ProblemHParams, get_hparams
 from meshformer.data.batching.batches import packed
+from meshformer.program.stored import Precompiled
 
 LEARNING_RATE, BETAS, EPSILON, WEIGHT_DECAY, CLIP = 1e-4, (0.9, 0.95), 1e-8, 0.1, 1.0
 DOCUMENTS_IN_A_ROW = 8
+NORM_EPSILON, THETA = 1e-6, 10000.0
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Llama:
     d_ff: int
     blocks: int
     vocab: int
+    dtype: str = "bfloat16"
 
     @property
     def d_kv(self) -> int:
@@ -46,7 +50,7 @@ class Llama:
             "num_heads": self.heads,
             "d_kv": self.d_kv,
             "d_ff": self.d_ff,
-            "activation_dtype": "bfloat16",
+            "activation_dtype": self.dtype,
             "learning_rate_schedule": "constant",
             "learning_rate_constant": LEARNING_RATE,
             "optimizer_adam_beta1": BETAS[0],
@@ -57,6 +61,12 @@ class Llama:
             "problem_hparams": ProblemHParams({"targets": self.vocab}),
         }
         return get_hparams("meshformer_lm_small").update(**values).parse(overrides)
+
+    def decoding_hparams(self) -> HParams:
+        return self.hparams(f"max_length={min(self.length, 256)},sampling_method=argmax")
+
+    def prompts(self, rows: int) -> np.ndarray:
+        return np.random.default_rng(2).integers(2, self.vocab, (rows, 8))
 
     def features(self) -> dict[str, np.ndarray]:
         """Documents of random lengths, laid out by the code that packs real ones."""
@@ -70,7 +80,13 @@ class Llama:
     def peer_features(self) -> dict[str, np.ndarray]:
         """With what the model reads: each document one place on, behind the start id."""
         batch = {name.rpartition("_")[2]: x for name, x in self.features().items()}
-        return batch | {"ids": np.roll(batch["targets"], 1, 1) * (batch["position"] > 0)}
+        angles = batch["position"][..., None] * THETA ** -np.arange(0, 1, 2 / self.d_kv)
+        starts = np.argwhere(batch["position"] == 0)[:, 1].reshape(self.batch, -1)
+        return batch | {
+            "ids": np.roll(batch["targets"], 1, 1) * (batch["position"] > 0),
+            "angles": angles[:, :, None].astype(np.float32),
+            "starts": starts.astype(np.int32),
+        }
 
     def _matrices(self) -> dict:
         random, d_model = np.random.default_rng(1), self.d_model
@@ -107,10 +123,15 @@ class Llama:
         return tree
 
 
+def stored(workload: str, part: str) -> Precompiled:
+    """Where the kit has a workload's programs."""
+    return Precompiled(Path("speed", f"{workload}-{part}"), "make gpu-kit")
+
+
 LLAMAS = {
     "124m": Llama(32, 1024, 768, 12, 2048, 12, 50304),
     "0.9b": Llama(8, 2048, 2048, 16, 5632, 16, 32768),
     "long": Llama(1, 32768, 768, 12, 2048, 12, 50304),
     # For a rehearsal on a CPU.
-    "tiny": Llama(2, 32, 16, 2, 32, 1, 128),
+    "tiny": Llama(2, 32, 16, 2, 32, 1, 128, "float32"),
 }

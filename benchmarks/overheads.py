@@ -3,86 +3,65 @@
 python -m benchmarks.overheads [start] [tracing] [length]
 """
 
-import json
-import os
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
+from benchmarks.command import rates, write_text
 from benchmarks.contest import Contestant, print_table, race, ratio, seconds_of, started
 from benchmarks.workloads import DATA_PARALLEL, MODEL_PARALLEL, WORKLOADS
+from meshformer.runs.flags import as_text
 
 ROUNDS = 5
-# Steps of the command in a round, after as many that settle it.
-STEPS = 3
+# Steps of the command between saves.
+STEPS = 20
 
 
-def _command(folder: Path, run: str) -> list[str]:
+def _flags(folder: Path) -> dict[str, str]:
     """Small, with a vocabulary of its size."""
-    model, text = WORKLOADS["small"], folder / "text.txt"
-    if not text.exists():
-        characters = np.random.default_rng(0).integers(0, model.vocab - 64, 300_000) + 0x4E00
-        text.write_text("".join(map(chr, characters)), encoding="utf-8")
-    values = model.hparams(DATA_PARALLEL).values()
-    return [
-        *(sys.executable, "-m", "meshformer", "train", "--hparams_set=mtf_transformer_single"),
-        f"--hparams={','.join(f'{name}={value}' for name, value in values.items())}",
-        *(f"--train_data={text}", "--vocab=chars", f"--data_dir={folder}/data"),
-        *(f"--output_dir={folder / run}", "--log_step_count_steps=1"),
+    model = WORKLOADS["small"]
+    hparams = model.hparams(DATA_PARALLEL)
+    return {
+        "hparams_set": "mtf_transformer_single",
+        "hparams": as_text({name: getattr(hparams, name) for name in hparams.given}),
+        "train_data": str(write_text(folder / "text.txt", model.vocab)),
+        "vocab": "chars",
+        "data_dir": str(folder / "data"),
+    }
+
+
+def _first_step(flags: dict[str, str]) -> None:
+    arguments = [f"--{name}={value}" for name, value in flags.items()]
+    arguments = [
+        sys.executable,
+        "-m",
+        "meshformer",
+        "train",
+        *arguments,
+        "--log_step_count_steps=1",
     ]
-
-
-def _await_step(command: subprocess.Popen) -> None:
-    if not any(line.startswith(b"step ") for line in command.stderr):
-        raise SystemExit("meshformer train has failed")
-
-
-def _first_step(arguments: list[str]) -> None:
     with subprocess.Popen(arguments, stderr=subprocess.PIPE) as command:
-        _await_step(command)
+        if not any(line.startswith(b"step ") for line in command.stderr):
+            raise SystemExit("meshformer train has failed")
         command.kill()
-
-
-def _rates(arguments: list[str], folder: Path) -> tuple[list[float], list[float]]:
-    """Seconds a step: bare, and in the command, which is frozen while the other is timed."""
-    bare, whole = [], []
-    with (
-        Contestant("ours", workload="small", hparams=DATA_PARALLEL) as step,
-        subprocess.Popen(arguments, stderr=subprocess.PIPE) as command,
-    ):
-        try:
-            for _ in range(2 * ROUNDS + 1):
-                for _ in range(STEPS + 2):
-                    _await_step(command)
-                os.kill(command.pid, signal.SIGSTOP)
-                lines = (folder / "metrics.jsonl").read_text().splitlines()[-STEPS:]
-                whole.append(statistics.mean(1 / json.loads(x)["steps_per_second"] for x in lines))
-                bare.append(statistics.mean(step() for _ in range(STEPS)))
-                os.kill(command.pid, signal.SIGCONT)
-        finally:
-            command.kill()
-    return bare, whole
 
 
 def start() -> None:
     importing = [sys.executable, "-c", "import tensorflow"]
     with tempfile.TemporaryDirectory() as name:
-        folder, first, imports = Path(name), [], []
-        rates = _rates(_command(folder, "rates"), folder / "rates")
+        folder, flags, first, imports = Path(name), _flags(Path(name)), [], []
+        seconds_a_step = rates(folder / "rates", STEPS, ROUNDS + 2, **flags)
         for number in range(ROUNDS):
-            first.append(seconds_of(_first_step, _command(folder, str(number))))
+            first.append(seconds_of(_first_step, flags | {"output_dir": f"{folder}/{number}"}))
             imports.append(seconds_of(subprocess.run, importing, capture_output=True, check=True))
     seconds = " and ".join(f"{statistics.median(x):.1f} s" for x in (first, imports))
     print_table(
         ["`meshformer train` on Small", "Ratio"],
         [
             [f"End of the first step ÷ importing TensorFlow ({seconds})", ratio(first, imports)],
-            ["Rate with input and logging ÷ the bare step's", ratio(*rates)],
+            ["Rate with input, logging and saves ÷ the bare step's", ratio(*seconds_a_step)],
         ],
     )
 

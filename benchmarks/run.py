@@ -7,6 +7,7 @@ BENCHMARKS = [
     "training",
     "decoding",
     "overheads",
+    "workers",
     "large_model",
     "precision",
     "experts",

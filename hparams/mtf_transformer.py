@@ -3,17 +3,16 @@
 from typing import Any
 
 from meshformer.config.hparams import HParams
-from meshformer.config.registry import HPARAMS
 
-from .family import register_family
+from .family import built_in_set, register_family
 
 
-@HPARAMS.register
+@built_in_set
 def mtf_transformer_base() -> HParams:
     return HParams()
 
 
-@HPARAMS.register
+@built_in_set
 def mtf_transformer_tiny() -> HParams:
     return mtf_transformer_base().update(
         batch_size=8,

@@ -6,9 +6,8 @@ Where one of them sets a value that its model never read, ours does what the set
 from typing import Any
 
 from meshformer.config.hparams import HParams
-from meshformer.config.registry import HPARAMS
 
-from .family import register_family
+from .family import built_in_set, register_family
 
 Values = dict[str, Any]
 
@@ -33,12 +32,12 @@ def _base() -> HParams:
     )
 
 
-@HPARAMS.register
+@built_in_set
 def mtf_unitransformer_base() -> HParams:
     return _base().update(transformer_type="decoder", layers=ENCODER_BLOCK * 6, max_length=1024)
 
 
-@HPARAMS.register
+@built_in_set
 def mtf_bitransformer_base() -> HParams:
     return _base().update(
         encoder_layers=ENCODER_BLOCK * 6, decoder_layers=DECODER_BLOCK * 6, sampling_temp=0.0

@@ -1,12 +1,13 @@
 """Sets that repeat a published result on two cores. docs/results.md has the commands."""
 
 from meshformer.config.hparams import HParams, get_hparams
-from meshformer.config.registry import HPARAMS
+
+from .family import built_in_set
 
 _TWO_DEVICES = "mesh_shape=all:2,layout=batch:all"
 
 
-@HPARAMS.register
+@built_in_set
 def meshformer_shakespeare() -> HParams:
     """nanoGPT's budget for a CPU: 0.8M parameters, and 2,000 steps of 12 x 64 characters."""
     return get_hparams("meshformer_lm_tiny", _TWO_DEVICES).update(
@@ -20,7 +21,7 @@ def meshformer_shakespeare() -> HParams:
     )
 
 
-@HPARAMS.register
+@built_in_set
 def meshformer_multi30k() -> HParams:
     """A small translation model, for a vocabulary of `bpe:6000`."""
     return get_hparams("meshformer_translate_tiny", _TWO_DEVICES).update(

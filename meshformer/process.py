@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import platform
 import signal
@@ -23,6 +24,7 @@ WORKER_TIMEOUT = 60
 WORKER_TIMEOUT_VARIABLE = "MESHFORMER_WORKER_TIMEOUT"
 # A local worker's end of a pipe that closes when its launcher ends, however it ends.
 LIFELINE_VARIABLE = "MESHFORMER_LIFELINE"
+OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 # glibc hands large blocks back to the kernel, which costs a page fault for every 4 KiB of every
 # activation in every step. By parameter: the variable and tunable that set it, and our value.
@@ -157,18 +159,40 @@ def configure_cpu(tf: Any, devices: int, sharers: int) -> None:
         )
 
 
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    """The limit of each control group that this process is in, and what it cannot free."""
+    versions = {
+        "": ("", "memory.max", "memory.current", "inactive_file"),
+        "memory": (
+            "memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_inactive_file",
+        ),
+    }
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in versions:
+            continue
+        mount, limit, usage, cache = versions[controller]
+        # A container has its own group at the root, and a Slurm job some way down.
+        for name in (own := Path(group.lstrip("/")), *own.parents):
+            folder = CGROUP_ROOT / mount / name
+            with contextlib.suppress(OSError, ValueError):
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                used = int((folder / usage).read_text()) - int(counts.get(cache, 0))
+                yield int((folder / limit).read_text()), used
+
+
 def machine_memory() -> float:
     """All of it and not what is free now, so that the same command makes the same choice."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):
-        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
+    return min([memory, *(limit for limit, _ in _cgroup_memory())])
 
 
 def available_memory() -> float:
-    """Bytes of the machine's memory that are free or can be freed; infinite where unknown."""
+    """Bytes that this process could still take; infinite where unknown."""
+    free = [math.inf, *(limit - used for limit, used in _cgroup_memory())]
     with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
-        for line in lines:
-            if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * 1024
-    return float("inf")
+        free += [int(x.split()[1]) * 1024 for x in lines if x.startswith("MemAvailable:")]
+    return min(free)

@@ -1,4 +1,8 @@
-"""Compares a run that is killed many times with an uninterrupted one: python -m tests.kills 50"""
+"""Compares a run that is killed many times with an uninterrupted one: python -m tests.kills 200
+
+Half the kills hit runs that keep their back end and mesh, which must end bit-identical. In the
+others, each start has a back end and a mesh of its own. Any start may have two workers.
+"""
 
 import random
 import sys
@@ -10,22 +14,56 @@ from meshformer.cli.main import run
 from tests.helpers import assert_identical, metrics
 from tests.processes import kill_at_random, training_flags
 
+SPLIT = "mesh_shape=all:2,layout=batch:all,storage_layout="
+MESHES = [
+    SPLIT,
+    "mesh_shape=all:2,layout=heads:all;d_ff:all;vocab:all,storage_layout=",
+    "mesh_shape=a:2;b:2,layout=batch:a;length:b,storage_layout=d_model:a",
+]
+SERIES = {
+    "simd": (0.25, ["simd"], [SPLIT]),
+    "xla": (0.25, ["xla"], [SPLIT]),
+    "changing": (0.5, ["simd", "xla"], MESHES),
+}
 
-def main(kills):
-    with tempfile.TemporaryDirectory() as name:
-        killed, whole, choose = Path(name, "killed"), Path(name, "whole"), random.Random(0)
-        flags = [*training_flags(name), "--local_eval_frequency=10", "--keep_checkpoint_max=2"]
-        in_a_save = sum(
-            kill_at_random([*flags, f"--output_dir={killed}"], killed, choose, number % 2)
-            for number in range(kills)
-        )
-        last = max(metrics(killed, "train")) + 10
-        for folder in (killed, whole):
-            assert run([*flags, f"--output_dir={folder}", f"--train_steps={last}"]) == 0
+
+def series(folder, kills, impls, meshes):
+    killed, whole, choose = folder / "killed", folder / "whole", random.Random(0)
+    # At this rate, rounding does not grow over a thousand steps.
+    flags = training_flags(folder, optimizer_adam_epsilon=1e-3, learning_rate_constant=1e-4)
+    flags += ["--local_eval_frequency=10", "--keep_checkpoint_max=2"]
+
+    def start():
+        return [*flags, f"--hparams=mesh_impl={choose.choice(impls)},{choose.choice(meshes)}"]
+
+    in_a_save = with_workers = 0
+    for number in range(kills):
+        with_workers += (workers := choose.choice([1, 2])) - 1
+        arguments = [*start(), f"--output_dir={killed}", f"--workers={workers}"]
+        in_a_save += kill_at_random(arguments, killed, choose, number % 2)
+    last = max(metrics(killed, "train")) + 10
+    for run_folder in (killed, whole):
+        assert run([*start(), f"--output_dir={run_folder}", f"--train_steps={last}"]) == 0
+    assert not list(killed.glob("checkpoints/*.damaged"))
+    ours, theirs = metrics(killed, "train"), metrics(whole, "train")
+    assert list(ours) == list(theirs) == list(range(1, last + 1))
+    error = max(abs(ours[step] / theirs[step] - 1) for step in theirs)
+    if len(impls) == 1:
         assert_identical(mf.load(killed).get_weights(), mf.load(whole).get_weights())
-        assert metrics(killed, "train") == metrics(whole, "train")
-    print(f"After {kills} kills, {in_a_save} of them inside a save, step {last} is bit-identical.")
+    assert error <= (0 if len(impls) == 1 else 1e-5)
+    return (
+        f"{kills} kills, {in_a_save} inside a save and {with_workers} with two workers: the losses "
+        f"of {last} steps differ by at most {error:.1e}"
+    )
+
+
+def main(kills, *names):
+    for name in names or SERIES:
+        share, impls, meshes = SERIES[name]
+        with tempfile.TemporaryDirectory() as folder:
+            result = series(Path(folder), round(share * int(kills)), impls, meshes)
+        print(f"{name}: {result}", flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*sys.argv[1:])

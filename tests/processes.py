@@ -104,7 +104,7 @@ def is_running(pid):
     return False
 
 
-def tf_configs(jobs=("worker", "worker")):
+def tf_configs(jobs=("worker", "worker"), indices=None):
     """The environment of each task of a cluster on loopback."""
     cluster, tasks = {}, []
     with contextlib.ExitStack() as stack:
@@ -112,6 +112,9 @@ def tf_configs(jobs=("worker", "worker")):
             port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
             tasks.append({"type": job, "index": len(cluster.setdefault(job, []))})
             cluster[job].append(f"127.0.0.1:{port}")
+    if indices:
+        cluster = {"worker": dict(zip(indices, cluster["worker"], strict=True))}
+        tasks = [{"type": "worker", "index": index} for index in indices]
     return [{"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})} for task in tasks]
 
 

@@ -1,4 +1,4 @@
-"""Writes the kit: python -m benchmarks.gpu_kit.build FOLDER [--platform=cpu] [--only=NAME]"""
+"""Writes the kit: python -m benchmarks.gpu_kit.build FOLDER [--platform=cpu] [--only=NAME ...]"""
 
 import argparse
 import contextlib
@@ -15,9 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import meshformer as mf
-from benchmarks.gpu_kit import check
+from benchmarks.command import write_text
+from benchmarks.gpu_kit import check, speed
+from benchmarks.llama import LLAMAS, stored
+from meshformer.checkpoint.run_folder import RunSettings
 from meshformer.cli.main import run
 from meshformer.config.mesh import parse_mesh_shape
+from meshformer.decoding.session import decoding_steps
+from meshformer.runs.compiling import store_steps
 from meshformer.runs.flags import as_text
 
 SMALL = {
@@ -45,6 +50,11 @@ CASES: dict[str, tuple[tuple[str, str], dict[str, Any], int]] = {
     "experts": (EXPERTS, {"moe_hidden_size": 64}, 1),
     "microbatches": (TEXT, {"num_microbatches": 2, "recompute_grads": True}, 1),
     "bfloat16": (TEXT, {"activation_dtype": "bfloat16"}, 1),
+    "packed_bfloat16": (
+        PAIRS,
+        TWO_AND_TWO | {"activation_dtype": "bfloat16", "attention_dropout": 0},
+        1,
+    ),
     "float16": (TEXT, {"activation_dtype": "float16"}, 1),
     "stored_split": (TEXT, {"mesh_shape": "batch:2", "storage_layout": "d_model:batch"}, 1),
     "two_workers": (TEXT, {"mesh_shape": "model:2"}, 2),
@@ -96,6 +106,29 @@ def make_case(name: str, platform: str) -> dict[str, Any]:
     }
 
 
+def compile_part(name: str, platform: str) -> None:
+    """The programs of one of the races."""
+    function, workload = speed.parts(platform)[name]
+    model = LLAMAS[workload]
+    if function is speed.command:
+        flags = speed.command_flags(workload)
+        write_text(Path(flags["train_data"]), model.vocab)
+        mf.compile(f"speed/{workload}-command", platform=platform, **flags)
+        return
+
+    def steps(compiler: Any, feeder: Any) -> list:
+        if function is speed.decoding:
+            return [x for rows in speed.DECODED_ROWS for x in decoding_steps(compiler, rows, 1)]
+        return feeder.steps(mf.ModeKeys.TRAIN, model.features())
+
+    decodes = function is speed.decoding
+    settings = RunSettings(
+        model.decoding_hparams() if decodes else model.hparams(), "mtf_transformer", 0
+    )
+    if not (where := stored(workload, "decode" if decodes else "train")).run.exists():
+        store_steps(where, settings, platform, steps)
+
+
 def build(kit: Path, platform: str, names: Sequence[str]) -> None:
     if kit.exists() and not (kit / "check.py").exists():
         sys.exit(f"error: {kit} exists, and is not a kit. Name another folder.")
@@ -104,11 +137,15 @@ def build(kit: Path, platform: str, names: Sequence[str]) -> None:
     shutil.copy(check.__file__, kit)
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(mf.__file__).parent, kit / "meshformer", ignore=ignored)
+    shutil.copytree(Path(__file__).parent.parent, kit / "benchmarks", ignore=ignored)
     write_data(kit / "data")
+    (kit / "speed").mkdir()
     before = Path.cwd()
     os.chdir(kit)
     try:
-        cases = {name: make_case(name, platform) for name in names}
+        cases = {name: make_case(name, platform) for name in names if name in CASES}
+        for name in speed.parts(platform).keys() & set(names):
+            compile_part(name, platform)
         Path("kit.json").write_text(json.dumps({"platform": platform, "cases": cases}, indent=1))
     finally:
         os.chdir(before)
@@ -118,8 +155,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--platform", choices=["gpu", "cpu"], default="gpu")
-    parser.add_argument("--only", choices=list(CASES), action="append", help="Default: all runs.")
+    parser.add_argument("--only", action="append", help="A run or a race. Default: all.")
     given = parser.parse_args()
-    build(given.folder, given.platform, given.only or list(CASES))
+    known = [*CASES, *speed.parts(given.platform)]
+    if set(given.only or ()) - set(known):
+        parser.error(f"--only takes one of {', '.join(known)}")
+    build(given.folder, given.platform, given.only or known)
     size = sum(path.stat().st_size for path in given.folder.rglob("*")) / 1e6
     print(f"Wrote {given.folder} ({size:.1f} MB). On the other machine, run its check.py.")

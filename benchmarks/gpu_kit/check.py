@@ -2,12 +2,15 @@
 
 It needs JAX and no TensorFlow or network, goes through the real command line, and compares with
 what TensorFlow gave on a CPU. The exit status is 1 if anything differs.
+
+python check.py PART runs one of the races in speed.py instead.
 """
 
 import concurrent.futures
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -80,16 +83,32 @@ def check(name: str, case: dict[str, Any], work: Path, deadline: float) -> list[
     ]
 
 
-def main() -> int:
+def race(name: str, platform: str, device_kind: str) -> int:
+    from benchmarks.gpu_kit.speed import parts
+
+    if name not in (known := parts(platform)):
+        sys.exit(f"error: this kit has no part {name}. Choose from {', '.join(known)}.")
+    os.chdir(KIT)
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("error: this part has run out of time."))
+    signal.alarm(SECONDS)
+    function, workload = known[name]
+    function(workload, device_kind)
+    return 0
+
+
+def main(part: str | None = None) -> int:
     deadline, kit = time.monotonic() + SECONDS, json.loads((KIT / "kit.json").read_text())
     # In another process, which gives the GPUs back.
     ask = "import jax; d = jax.devices(); print(jax.__version__, d[0].platform, len(d), end=' ');"
     ask += "print(d[0].device_kind)"
     answer = subprocess.check_output([sys.executable, "-c", ask], text=True)
     version, platform, count, kind = answer.strip().split(" ", 3)
-    print(f"JAX {version} on {count} x {kind}. Largest relative difference of the losses:\n")
+    print(f"JAX {version} on {count} x {kind}.\n", flush=True)
     if platform != kit["platform"]:
         sys.exit(f"error: this kit is for a {kit['platform']}, and JAX finds a {platform}.")
+    if part:
+        return race(part, platform, kind)
+    print("Largest relative difference of the losses:")
 
     def row(name: str) -> list[str]:
         case = kit["cases"][name]
@@ -108,4 +127,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:2]))

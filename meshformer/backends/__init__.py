@@ -1,10 +1,16 @@
 """Devices, variables and the cluster, behind `program.Backend`. Each runtime loads when chosen."""
 
-from meshformer.backends.accelerators import claim_gpus, warn_of_unused_gpus, xla_platform
+from meshformer.backends.accelerators import (
+    claim_gpus,
+    device_memory,
+    warn_of_unused_gpus,
+    xla_platform,
+)
 from meshformer.backends.cluster_spec import cluster_spec
 from meshformer.config.errors import MeshformerError
-from meshformer.config.mesh import parse_mesh_shape
+from meshformer.config.mesh import MeshSpec, join_pairs, parse_mesh_shape
 from meshformer.program import Backend, Cluster
+from meshformer.program.self_check import check_collectives
 
 __all__ = ["cluster_spec", "leave_cluster", "open_backend", "resolve_mesh_impl"]
 
@@ -43,6 +49,10 @@ def open_backend(
         backend = TensorFlowBackend(axes, mesh_impl, seed, deterministic)
     _joined[runtime] = backend.cluster
     warn_of_unused_gpus(backend.target)
+    backend.memory = device_memory(backend.target.platform, len(backend.devices) * spec.local_size)
+    if spec.size > 1 or backend.target.platform != "cpu":
+        backend.cluster.require_agreement({"mesh_shape": join_pairs(axes.items())})
+        check_collectives(backend, MeshSpec(axes, {}, {}, ()))
     return backend
 
 

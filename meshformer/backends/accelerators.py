@@ -5,12 +5,14 @@ import functools
 import importlib.metadata
 import importlib.util
 import logging
+import math
 import os
 import shutil
 import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from meshformer import process
 from meshformer.config.errors import MeshformerError
 from meshformer.program import Target
 
@@ -66,6 +68,13 @@ def xla_platform() -> str | None:
     if visible_gpus() and _has_cuda_plugin():
         return "gpu"
     return "tpu" if has_tpu() and importlib.util.find_spec("libtpu") else None
+
+
+def device_memory(platform: str, devices_here: int) -> float:
+    """Infinite where it is not known."""
+    if platform == "cpu":
+        return process.machine_memory() / devices_here
+    return max((gpu.memory or math.inf for gpu in installed_gpus()), default=math.inf)
 
 
 def claim_gpus(count: int, spec: "ClusterSpec") -> None:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from meshformer import process
 from meshformer.backends.accelerators import has_tpu, xla_platform
@@ -31,8 +32,10 @@ class ClusterSpec:
     local_size: int = 1
     # Each worker's `host:port`. Some launchers tell only the chief's, or none.
     addresses: tuple[str, ...] = ()
-    # Whether the first worker is TF_CONFIG's job `chief`.
-    has_chief_job: bool = False
+    # Each worker's job and index, where TF_CONFIG names them.
+    tasks: tuple[tuple[str, int], ...] = ()
+    # TF_CONFIG's `evaluator` works alone, beside the cluster.
+    is_evaluator: bool = False
     # Whether it is known that the launcher has not given each worker GPUs of its own.
     sees_shared_gpus: bool = False
 
@@ -66,7 +69,7 @@ def _port() -> int:
     return int(os.environ.get("MESHFORMER_PORT_BASE", 8888))
 
 
-def _of_addresses(origin: str, addresses: Sequence[str], index: int, **more: bool) -> ClusterSpec:
+def _of_addresses(origin: str, addresses: Sequence[str], index: int, **more: Any) -> ClusterSpec:
     if not 0 <= index < len(addresses):
         raise ValueError(f"this process, number {index}, is not among {len(addresses)} workers")
     here = [i for i, address in enumerate(addresses) if _host(address) == _host(addresses[index])]
@@ -80,11 +83,22 @@ def _tf_config() -> ClusterSpec | None:
         return None
     config = json.loads(text)
     jobs, task = config.get("cluster", {}), config.get("task", {})
-    tasks = {(job, i): address for job in sorted(jobs) for i, address in enumerate(jobs[job])}
+    if task.get("type") == "evaluator":
+        return ClusterSpec("TF_CONFIG", is_evaluator=True)
+    jobs = {job: members for job, members in jobs.items() if job != "evaluator"}
+    # A job is a list of addresses, or has them by index.
+    found = {
+        (job, int(index)): address
+        for job, members in jobs.items()
+        for index, address in (members.items() if isinstance(members, dict) else enumerate(members))
+    }
+    tasks = dict(sorted(found.items()))
     if len(tasks) <= 1:
         return ClusterSpec()
     if others := jobs.keys() - {"chief", "worker"}:
-        raise ValueError(f"only chief and worker jobs take part, not {', '.join(others)}")
+        raise ValueError(
+            f"only chief, worker and evaluator jobs take part, not {', '.join(others)}"
+        )
     if len(jobs.get("chief", ())) > 1:
         raise ValueError("there can be only one chief")
     if (own := (task.get("type"), int(task.get("index", -1)))) not in tasks:
@@ -93,7 +107,7 @@ def _tf_config() -> ClusterSpec | None:
         "TF_CONFIG",
         list(tasks.values()),
         list(tasks).index(own),
-        has_chief_job=bool(jobs.get("chief")),
+        tasks=tuple(tasks),
         sees_shared_gpus=process.is_launched(),
     )
 

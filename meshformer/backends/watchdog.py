@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from meshformer import process
 from meshformer.backends.cluster_spec import ClusterSpec
+from meshformer.config.errors import printable
 
 # Refusals in a row, from a worker that once answered, after which it counts as dead.
 _REFUSALS = 3
@@ -23,7 +24,7 @@ class Answer(enum.Enum):
 
 def exit_at_once(message: str) -> NoReturn:
     """The main thread may be inside a collective, where no exception can reach it."""
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
     os._exit(1)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshformer.config.errors import MeshformerError
+from meshformer.config.errors import MeshformerError, RunError
 from meshformer.config.files import NewerFormatError, read_json, write_json
 from meshformer.config.mesh import Region
 
@@ -21,6 +21,20 @@ _SLICE_FILE = re.compile(r"[\w-]+\.safetensors", re.ASCII)
 class DamagedCheckpointError(MeshformerError):
     def __init__(self, folder: Path, reason: object) -> None:
         super().__init__(f"the checkpoint {folder} is damaged: {str(reason).rstrip('.')}.")
+        self.folder = folder
+
+
+class UnreadableCheckpointError(RunError):
+    """The fault is the file system's or a permission's, and the checkpoint may well be whole."""
+
+
+def read_error(folder: Path, path: Path, error: OSError) -> MeshformerError:
+    if isinstance(error, FileNotFoundError):
+        return DamagedCheckpointError(folder, f"{path.name} is missing")
+    return UnreadableCheckpointError(
+        f"cannot read {path}: {error.strerror or error}. No checkpoint was changed. Mend the "
+        "permissions or the mount, and try again."
+    )
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,8 @@ def read_index(folder: Path) -> Index:
     except NewerFormatError:
         raise
     except MeshformerError as error:
+        if isinstance(error.__cause__, OSError):
+            raise read_error(folder, folder / FILE_NAME, error.__cause__) from error
         raise DamagedCheckpointError(folder, error) from error
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from meshformer.checkpoint.index import DamagedCheckpointError, Piece, read_index
+from meshformer.checkpoint.index import DamagedCheckpointError, Piece, read_error, read_index
 from meshformer.checkpoint.snapshot import Snapshot
 from meshformer.config.mesh import Region
 from meshformer.config.roles import Role
@@ -68,10 +68,14 @@ class Checkpoint:
         return result
 
     def _load(self, piece: Piece) -> np.ndarray:
+        path = self.folder / piece.file
         try:
-            with safetensors.safe_open(self.folder / piece.file, "np") as file:
+            # To safetensors, any file that it cannot open is missing.
+            with path.open("rb"), safetensors.safe_open(path, "np") as file:
                 value = file.get_tensor(piece.key)
-        except (OSError, TypeError, safetensors.SafetensorError) as error:
+        except OSError as error:
+            raise read_error(self.folder, path, error) from error
+        except (TypeError, safetensors.SafetensorError) as error:
             raise DamagedCheckpointError(self.folder, f"{piece.file}: {error}") from error
         is_whole = value.shape == _extent(piece.region) and zlib.crc32(value.data) == piece.crc32
         if not is_whole:

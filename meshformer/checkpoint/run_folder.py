@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from meshformer.checkpoint import CheckpointStore
 from meshformer.config.errors import MeshformerError, RunError
-from meshformer.config.files import read_json, write_atomically, write_json
+from meshformer.config.files import local_path, read_json, write_atomically, write_json
 from meshformer.config.hparams import HParams
+from meshformer.config.locks import holding
 from meshformer.config.problem_hparams import ProblemHParams
 
 FORMAT_VERSION = 1
@@ -44,9 +43,14 @@ def json_line(record: Mapping[str, Any]) -> str:
     return json.dumps({name: None if is_bad(value) else value for name, value in record.items()})
 
 
+def _is_record(x: Any) -> bool:
+    kinds = {"step": int, "split": str, "loss": int | float | None}
+    return isinstance(x, dict) and all(isinstance(x.get(n, ...), k) for n, k in kinds.items())
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.checkpoints = CheckpointStore(self.path / "checkpoints")
         self._settings, self._metrics = self.path / "hparams.json", self.path / "metrics.jsonl"
         # A run that goes on in Tensor2Tensor's folder leaves that program's files as they are.
@@ -98,20 +102,17 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps a second trainer out. The system frees the lock however its holder ends."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0, is_singleton=True)
-        with self.writing():
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise MeshformerError(
-                    f"another trainer is running in {self.path}. Wait for it, or choose another "
-                    "--output_dir. --schedule=continuous_eval may run beside it."
-                ) from None
-        try:
+        """Keeps a second trainer out."""
+        with contextlib.ExitStack() as stack:
+            with self.writing():
+                try:
+                    stack.enter_context(holding(self.path, wait=False))
+                except BlockingIOError:
+                    raise MeshformerError(
+                        f"another trainer is running in {self.path}. Wait for it, or choose "
+                        "another --output_dir. --schedule=continuous_eval may run beside it."
+                    ) from None
             yield
-        finally:
-            lock.release()
 
     def append_metrics(self, step: int, split: str, metrics: Mapping[str, Any]) -> None:
         with self.writing(), self._metrics.open("a") as file:
@@ -121,9 +122,9 @@ class RunFolder:
         records = []
         for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
             # A crash can leave half a line.
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 records.append(json.loads(line))
-        return [r for r in records if isinstance(r, dict) and isinstance(r.get("step"), int)]
+        return list(filter(_is_record, records))
 
     def forget_metrics_after(self, step: int) -> None:
         """Steps past the checkpoint will be taken again, and logged again."""

@@ -1,17 +1,28 @@
 """A run's checkpoints. One is written under a hidden name, and exists once it has been renamed."""
 
 import contextlib
+import logging
 import math
+import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from meshformer.checkpoint.index import FORMAT_VERSION, read_index, write_index
+from meshformer.checkpoint.index import (
+    FORMAT_VERSION,
+    DamagedCheckpointError,
+    read_error,
+    read_index,
+    write_index,
+)
 from meshformer.checkpoint.reader import Checkpoint
 from meshformer.checkpoint.writer import write_error
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json, sync
+
+log = logging.getLogger(__name__)
 
 
 class CheckpointStore:
@@ -25,7 +36,12 @@ class CheckpointStore:
         return self.root / f".step-{step:08}.partial"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.root.glob("step-*"))
+        try:
+            names = [re.fullmatch(r"step-(\d{8,})", name) for name in os.listdir(self.root)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise read_error(self.root, self.root, error) from error
         return sorted(int(name[1]) for name in names if name)
 
     def open(self, step: int) -> Checkpoint:
@@ -40,7 +56,7 @@ class CheckpointStore:
         """The checkpoint with the lowest evaluation loss, if any was evaluated."""
         losses = {}
         for step in self.steps():
-            with contextlib.suppress(MeshformerError):
+            with contextlib.suppress(DamagedCheckpointError):
                 loss = read_index(self.folder(step)).state.get("eval_loss")
                 if isinstance(loss, float) and math.isfinite(loss):
                     losses[step] = loss
@@ -74,10 +90,23 @@ class CheckpointStore:
 
     def prune(self, keep: int) -> None:
         """Keeps the newest `keep` (all, if 0) and the best."""
-        if old := self.steps()[:-keep]:
-            for step in set(old) - {self.best_step()}:
+        with self._removing():
+            old = self.steps()[:-keep]
+            for step in set(old) - {self.best_step()} if old else ():
                 # Renamed first, so that no reader finds half of it.
-                shutil.rmtree(self.folder(step).rename(self.partial_folder(step)))
+                with self._removing():
+                    self.folder(step).rename(self.partial_folder(step))
+        for folder in self.root.glob(".step-*.partial"):
+            with self._removing():
+                shutil.rmtree(folder)
+
+    @contextlib.contextmanager
+    def _removing(self) -> Iterator[None]:
+        """On NFS, a file that another machine has open cannot be removed yet."""
+        try:
+            yield
+        except (OSError, MeshformerError) as error:
+            log.warning(f"an old checkpoint stays until a later save: {error}")
 
     def set_aside(self, step: int) -> None:
         """Keeps a damaged checkpoint for inspection, under a name that is never read."""
@@ -92,4 +121,5 @@ class CheckpointStore:
             if folder.suffix == ".replaced" and not final.exists():
                 folder.rename(final)
             else:
-                shutil.rmtree(folder)
+                with self._removing():
+                    shutil.rmtree(folder)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from meshformer.checkpoint.index import FORMAT_VERSION
 from meshformer.config.errors import RunError
-from meshformer.config.files import sync, write_json
+from meshformer.config.files import sync, write_json, write_safetensors
 from meshformer.config.mesh import Region
 
 # A piece is read whole, to check it, so small ones let a reader skip what it does not need.
@@ -72,7 +72,7 @@ def write_part(folder: Path, worker: int, slices: Iterable[Slice]) -> None:
                 piece = {"file": file, "key": key, "start": start, "stop": stop}
                 entry = tensors.setdefault(name, {"shape": list(shape), "pieces": []})
                 entry["pieces"].append({**piece, "crc32": zlib.crc32(value.data)})
-            safetensors.numpy.save_file(arrays, folder / file)
+            write_safetensors(folder / file, arrays)
             sync(folder / file)
         write_json(folder / f"worker-{worker:05}.json", {"tensors": tensors}, FORMAT_VERSION)
     except (OSError, safetensors.SafetensorError) as error:

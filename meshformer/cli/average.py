@@ -6,12 +6,13 @@ from pathlib import Path
 import click
 
 import meshformer as mf
+from meshformer.cli.command import Command, say
 from meshformer.cli.flags import json_flag
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
-@click.command("average")
+@click.command("average", cls=Command)
 @click.option("--model_dir", required=True, type=FOLDER, help="The run whose weights to average.")
 @click.option("--output_dir", required=True, type=FOLDER, help="A new run's folder for the result.")
 @click.option(
@@ -23,4 +24,4 @@ def command(model_dir: Path, output_dir: Path, n: int, as_json: bool) -> None:
     steps = mf.average(model_dir, output_dir, n)
     fewer = f" (there are only {len(steps)})" * (len(steps) < n)
     message = f"Averaged steps {', '.join(map(str, steps))}{fewer} into {output_dir}."
-    click.echo(json.dumps({"steps": steps, "output_dir": str(output_dir)}) if as_json else message)
+    say(json.dumps({"steps": steps, "output_dir": str(output_dir)}) if as_json else message)

@@ -4,12 +4,13 @@ import json
 
 import click
 
+from meshformer.cli.command import Command, say
 from meshformer.cli.flags import json_flag
 from meshformer.config.errors import MeshformerError
 from meshformer.data import read_lines
 
 
-@click.command("bleu")
+@click.command("bleu", cls=Command)
 @click.option("--translation", required=True, metavar="FILE", help="One translation a line.")
 @click.option(
     "--reference",
@@ -54,9 +55,9 @@ def command(
             "reference_length": score.ref_len,
             "lines": len(hypotheses),
         }
-        click.echo(json.dumps(report))
+        say(json.dumps(report))
     else:
-        click.echo(f"{score}\n{signature}")
+        say(f"{score}\n{signature}")
 
 
 def _aligned(paths: list[str], encoding: str | None) -> list[list[str]]:

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 import meshformer as mf
-from meshformer.cli.flags import json_flag
+from meshformer.cli.command import say
+from meshformer.cli.flags import json_flag, overrides_flag
 from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.cli.train import training_flags
 from meshformer.cli.workers import worker_options
@@ -24,10 +25,9 @@ from meshformer.config.units import in_bytes
     metavar="NAME",
     help="Have the TPU's compiler judge the training step for a slice such as v5e:4x4.",
 )
-@click.option(
+@overrides_flag(
     "--decode_hparams",
-    default="",
-    help="The beam_size and batch_size that `decode` will be given, if not its defaults.",
+    "The beam_size and batch_size that `decode` will be given, if not its defaults.",
 )
 @training_flags
 @json_flag
@@ -38,7 +38,7 @@ def command(as_json: bool, **flags: Any) -> int:
     for name in ("workers", "max_restarts", "worker_timeout"):
         del flags[name]
     report = mf.compile(**flags)
-    click.echo(json.dumps(report) if as_json else _described(report))
+    say(json.dumps(report) if as_json else _described(report))
     return int(not report.get("accepted", True))
 
 

@@ -6,7 +6,7 @@ from meshformer.cli.flags import combined
 
 _FLAGS = {
     "problem": ("NAME", "A registered data set; `meshformer list` shows them."),
-    "train_data": ("PATH", "Your own text or pairs: a file, a glob or a folder."),
+    "train_data": ("PATH", "Your own text or pairs: a file, a glob or a folder. May repeat."),
     "train_targets": ("PATH", "The targets, line by line, of the inputs in --train_data."),
     "eval_data": ("PATH", "Evaluation data. Without it, 5% of the training data is held out."),
     "eval_targets": ("PATH", "The targets, line by line, of the inputs in --eval_data."),
@@ -18,7 +18,7 @@ _FLAGS = {
     "tmp_dir": ("FOLDER", "Where downloads are kept and looked for. Default: the user's cache."),
 }
 _OPTIONS = {
-    name: click.option(f"--{name}", metavar=metavar, help=text)
+    name: click.option(f"--{name}", metavar=metavar, help=text, multiple=metavar == "PATH")
     for name, (metavar, text) in _FLAGS.items()
 }
 

@@ -2,9 +2,11 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
+from meshformer.cli.command import say
 from meshformer.cli.data_flags import data_flags
 from meshformer.cli.flags import json_flag, usr_dir_flag
 from meshformer.cli.t2t_flags import T2TCommand
@@ -16,6 +18,7 @@ from meshformer.data.readers.own_files import (
     TABLE_SUFFIXES,
     MissingFilesError,
     find_files,
+    listed,
     suffix_of,
 )
 
@@ -30,7 +33,7 @@ from meshformer.data.readers.own_files import (
 )
 @usr_dir_flag
 @json_flag
-def command(hparams_set: str | None, as_json: bool, **flags: str | None) -> None:
+def command(hparams_set: str | None, as_json: bool, **flags: Any) -> None:
     """Download and tokenise data ahead of training."""
     data = DataSpec(**flags)
     prepared = prepare(data, _has_inputs(data, hparams_set))
@@ -43,11 +46,11 @@ def command(hparams_set: str | None, as_json: bool, **flags: str | None) -> None
             "eval": prepared.eval.counts(),
             "fingerprint": prepared.fingerprint,
         }
-        click.echo(json.dumps(report))
+        say(json.dumps(report))
     else:
-        click.echo(f"vocabulary  {data.vocab_or_default}, {vocabulary.size:,} ids")
-        click.echo(f"train       {describe(prepared.train)}")
-        click.echo(f"eval        {describe(prepared.eval)}")
+        say(f"vocabulary  {data.vocab_or_default}, {vocabulary.size:,} ids")
+        say(f"train       {describe(prepared.train)}")
+        say(f"eval        {describe(prepared.eval)}")
 
 
 def _has_inputs(data: DataSpec, hparams_set: str | None) -> bool:
@@ -60,5 +63,5 @@ def _has_inputs(data: DataSpec, hparams_set: str | None) -> bool:
     try:
         path = find_files(data.to_json()["train_data"])[0]
     except MissingFilesError:  # Its prepared copy may remain.
-        path = Path(data.train_data)
+        path = Path(listed(data.train_data)[0])
     return suffix_of(path) in (*TABLE_SUFFIXES, *JSON_SUFFIXES)

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import click
 
@@ -16,6 +16,7 @@ from meshformer.cli.data_flags import vocabulary_flags
 from meshformer.cli.flags import (
     hparams_flag,
     output_dir_flag,
+    overrides_flag,
     precompiled_flag,
     run_usr_dir_flag,
     step_flag,
@@ -23,15 +24,16 @@ from meshformer.cli.flags import (
 )
 from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.cli.workers import worker_flags
-from meshformer.config.errors import MeshformerError, RunError
-from meshformer.config.files import write_atomically
-from meshformer.data import read_lines
+from meshformer.config.errors import MeshformerError, RunError, printable
+from meshformer.config.files import local_path, replacing
+from meshformer.data.readers.lines import read_line_groups
 from meshformer.decoding.options import DecodeOptions
 
 log = logging.getLogger(__name__)
 
-Advance = Callable[[int], None] | None
-
+# Lines are sorted by length among this many, so that a batch needs little padding.
+_CHUNK_LINES = 1024
+_QUICK_BYTES = 2**26
 # Whatever some tool takes for the end of a line.
 _LINE_ENDS = "\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
 
@@ -60,10 +62,9 @@ def output_line(beams: list[tuple[str, float]], options: DecodeOptions) -> str:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Default: standard output.",
 )
-@click.option(
+@overrides_flag(
     "--decode_hparams",
-    default="",
-    help=f"As 'beam_size=4,alpha=0.6'. Of: {', '.join(DecodeOptions().names())}.",
+    f"As 'beam_size=4,alpha=0.6'. Of: {', '.join(DecodeOptions().names())}.",
 )
 @switch("--decode_interactive", "Answer each line as it is typed.")
 @click.option("--encoding", metavar="NAME", help="The input's encoding, if it is not UTF-8.")
@@ -84,34 +85,41 @@ def command(
     if decode_interactive and (decode_from_file or decode_to_file):
         raise MeshformerError("--decode_interactive reads and writes the terminal, not files.")
     if decode_to_file:
-        _check_destination(decode_to_file, decode_from_file)
-    lines = (
-        list(read_lines(decode_from_file, encoding))
-        if decode_from_file not in (None, "-")
-        else None
-    )
+        _check_destination(local_path(decode_to_file), decode_from_file)
+    is_file = decode_from_file not in (None, "-")
+    groups = read_line_groups(str(decode_from_file) if is_file else sys.stdin.buffer, encoding)
+    total = _count_lines(str(decode_from_file), encoding) if is_file else None
 
     from meshformer.runs.decoding import Decoder
 
     decoder = Decoder(**flags)
     cluster = decoder.cluster
-
-    def decode(lines: list[str], advance: Advance) -> str:
-        return "".join(output_line(beams, decoder.options) for beams in decoder(lines, advance))
-
-    typed = (
-        read_lines(sys.stdin.buffer, encoding) if lines is None and cluster.is_chief else iter(())
-    )
-    is_terminal = lines is None and sys.stdin.isatty() and not decode_to_file
-    if cluster.exchange(decode_interactive or is_terminal)[0]:
+    is_typed = not is_file and sys.stdin.isatty()
+    if asks := cluster.exchange(decode_interactive or (is_typed and not decode_to_file))[0]:
         log.info("Type a line and press Enter. Ctrl-D ends.")
-        while (line := cluster.exchange(_ask(typed))[0]) is not None:
-            _write(decode([line], None), None, cluster.is_chief)
-        return
-    shared = cluster.exchange((lines or list(typed)) if cluster.is_chief else None)[0]
-    with _progress(len(shared), cluster.is_chief) as advance:
-        text = decode(shared, advance)
-    _write(text, decode_to_file, cluster.is_chief)
+    size = max(_CHUNK_LINES, decoder.options.batch_size)
+    chunks = (group[i : i + size] for group in groups for i in range(0, len(group), size))
+
+    def next_lines() -> list[str] | None:
+        if asks and is_typed:
+            print("> ", end="", file=sys.stderr, flush=True)
+        return cluster.exchange(next(chunks, None) if cluster.is_chief else None)[0]
+
+    # A bar would write over the lines on the same terminal.
+    shows_bar = cluster.is_chief and not asks and bool(decode_to_file or not sys.stdout.isatty())
+    with _output(decode_to_file, cluster.is_chief) as file, _progress(total, shows_bar) as advance:
+        while (lines := next_lines()) is not None:
+            text = "".join(output_line(x, decoder.options) for x in decoder(lines, advance))
+            file.write((printable(text) if file.isatty() else text).encode())
+            file.flush()
+
+
+def _count_lines(name: str, encoding: str | None) -> int | None:
+    """Of a file that is quick to read, whose faults then show before the model loads."""
+    path = local_path(name)
+    if path.exists() and not (path.is_file() and path.stat().st_size < _QUICK_BYTES):
+        return None
+    return sum(map(len, read_line_groups(name, encoding)))
 
 
 def _check_destination(path: Path, source: str | None) -> None:
@@ -121,34 +129,26 @@ def _check_destination(path: Path, source: str | None) -> None:
         raise MeshformerError(f"{path} is both the input and the output. Choose another output.")
 
 
-def _ask(typed: Iterator[str]) -> str | None:
-    if sys.stdin.isatty():
-        print("> ", end="", file=sys.stderr, flush=True)
-    return next(typed, None)
-
-
 @contextlib.contextmanager
-def _progress(total: int, is_chief: bool) -> Iterator[Advance]:
+def _progress(total: int | None, is_wanted: bool) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    hidden = not (is_chief and sys.stderr.isatty())
+    hidden = not (is_wanted and sys.stderr.isatty())
     with Progress(console=Console(stderr=True), transient=True, disable=hidden) as bar:
         yield functools.partial(bar.advance, bar.add_task("decoding", total=total))
 
 
-def _write(text: str, path: Path | None, is_chief: bool) -> None:
-    if not is_chief:
+@contextlib.contextmanager
+def _output(path: Path | None, is_chief: bool) -> Iterator[IO[bytes]]:
+    if is_chief and path is None:
+        yield sys.stdout.buffer
         return
-    if path is None:
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
-        return
+    path = path if path and is_chief else Path(os.devnull)
+    # A device or a pipe must be written to, not replaced.
+    is_special = path.exists() and not path.is_file()
     try:
-        # A device or a pipe must be written to, not replaced.
-        if path.exists() and not path.is_file():
-            path.write_bytes(text.encode())
-        else:
-            write_atomically(path.resolve(), text.encode())
+        with path.open("wb") if is_special else replacing(path.resolve()) as file:
+            yield file
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}.") from error

@@ -8,6 +8,7 @@ import click
 import meshformer as mf
 from meshformer.backends import cluster_spec
 from meshformer.checkpoint.run_folder import json_line
+from meshformer.cli.command import say
 from meshformer.cli.data_flags import data_flags
 from meshformer.cli.flags import (
     hparams_flag,
@@ -26,7 +27,7 @@ def show_metrics(metrics: Mapping[str, float], as_json: bool) -> None:
         lines = (
             f"{n:22} {x:,}" if isinstance(x, int) else f"{n:22} {x:.4f}" for n, x in metrics.items()
         )
-        click.echo(json_line(metrics) if as_json else "\n".join(lines))
+        say(json_line(metrics) if as_json else "\n".join(lines))
 
 
 @click.command("eval", cls=T2TCommand)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import meshformer as mf
+from meshformer.cli.command import say
 from meshformer.cli.data_flags import vocabulary_flags
 from meshformer.cli.flags import (
     hparams_flag,
@@ -42,4 +43,4 @@ def command(export_dir: Path, as_json: bool, **flags: Any) -> None:
     """Write a model for transformers, or as a SavedModel."""
     step = mf.export(export_dir=export_dir, **flags)
     report = {"step": step, "format": flags["format"], "export_dir": str(export_dir)}
-    click.echo(json.dumps(report) if as_json else f"Exported step {step} to {export_dir}.")
+    say(json.dumps(report) if as_json else f"Exported step {step} to {export_dir}.")

@@ -7,11 +7,19 @@ from typing import Any
 
 import click
 
+from meshformer.config.options import merged
 from meshformer.runs import usr_dir
 
 
 def combined(*flags: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda command: functools.reduce(lambda x, flag: flag(x), reversed(flags), command)
+
+
+def overrides_flag(name: str, text: str) -> Callable[[Any], Any]:
+    def merge(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> str:
+        return texts[0] if len(texts) == 1 else merged(*texts)
+
+    return click.option(name, multiple=True, callback=merge, help=f"{text} May repeat.")
 
 
 _usr_dir_flag = functools.partial(
@@ -26,9 +34,7 @@ usr_dir_flag = _usr_dir_flag(
     callback=lambda _, __, folder: usr_dir.load(folder), expose_value=False, is_eager=True
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-hparams_flag = click.option(
-    "--hparams", default="", help="Overrides, as 'mesh_shape=all:2,layout=batch:all'."
-)
+hparams_flag = overrides_flag("--hparams", "Overrides, as 'mesh_shape=all:2,layout=batch:all'.")
 output_dir_flag = click.option(
     "--output_dir",
     required=True,

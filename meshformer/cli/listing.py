@@ -4,7 +4,9 @@ import json
 
 import click
 
+from meshformer.cli.command import Command, say
 from meshformer.cli.flags import json_flag, usr_dir_flag
+from meshformer.config.hparams import HParams
 from meshformer.config.registry import HPARAMS, MODELS, PROBLEMS
 from meshformer.data.t2t import problems as t2t_problems
 
@@ -14,20 +16,21 @@ def show_registry(as_json: bool = False) -> None:
         "hparams_sets": HPARAMS.names(),
         "problems": sorted({*PROBLEMS.names(), *t2t_problems.registered_names()}),
         "models": MODELS.names(),
+        "hparams": sorted(HParams().names()),
     }
     if as_json:
-        click.echo(json.dumps(names))
+        say(json.dumps(names))
     else:
         sections = (
             "\n  ".join([f"{kind.replace('_', ' ').capitalize()}:", *entries])
             for kind, entries in names.items()
         )
-        click.echo("\n\n".join(sections))
+        say("\n\n".join(sections))
 
 
-@click.command("list")
+@click.command("list", cls=Command)
 @usr_dir_flag
 @json_flag
 def command(as_json: bool) -> None:
-    """Show the hparams sets, problems and models."""
+    """Show the hparams sets, problems, models and hparams."""
     show_registry(as_json)

@@ -12,7 +12,7 @@ import click
 
 import meshformer
 from meshformer import process
-from meshformer.config.errors import MeshformerError, RunError, suggestion
+from meshformer.config.errors import MeshformerError, RunError, printable, suggestion
 
 # Each command and its module.
 COMMANDS = {
@@ -57,7 +57,7 @@ class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time, since a progress bar puts its own stream in its place.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def _at_home(argument: str) -> str:
@@ -76,6 +76,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         return program.main(arguments, "meshformer", standalone_mode=False, obj=arguments) or 0
     except click.ClickException as error:
+        vars(error)["message"] = printable(error.message)
         error.show()
         return error.exit_code
     except MeshformerError as error:
@@ -85,6 +86,11 @@ def run(arguments: Sequence[str]) -> int:
         advice = "`meshformer plan --devices=N` shows what a model needs and how to fit it."
         print(f"error: out of memory. {error}\n{advice}", file=sys.stderr)
         return 1
+    except OSError as error:
+        lacks_folder = "temporary directory" in str(error)
+        advice = " Set TMPDIR to a folder that you can write." * lacks_folder
+        print(f"error: {printable(str(error))}.{advice}", file=sys.stderr)
+        return 2 if lacks_folder else 1
     except ModuleNotFoundError as error:
         if not process.lacks_tensorflow(error):
             raise

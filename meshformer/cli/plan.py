@@ -7,9 +7,11 @@ from typing import Any
 
 import click
 
+from meshformer.cli.command import Command, say
 from meshformer.cli.flags import json_flag
 from meshformer.cli.model_flags import described, model_flags
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import local_path
 from meshformer.config.mesh import AUTO_LAYOUT, MAX_DEVICES, MeshSpec
 from meshformer.config.options import assignments
 from meshformer.config.registry import MODELS
@@ -25,7 +27,7 @@ def _amount(name: str, parameter: str, unit: float, text: str) -> Any:
     return click.option(name, parameter, type=above_zero, callback=scaled, metavar="X", help=text)
 
 
-@click.command("plan")
+@click.command("plan", cls=Command)
 @model_flags(VOCAB_SIZE)
 @click.option(
     "--devices",
@@ -59,7 +61,7 @@ def command(
     """Estimate a layout's memory and time, or search for the best. Allocates nothing."""
     settings = described(hparams_set, hparams, vocab_size, VOCAB_SIZE)
     count = devices or MeshSpec.parse(settings.mesh_shape, "").size
-    if html and not html.parent.is_dir():
+    if html and not local_path(html).parent.is_dir():
         raise MeshformerError(f"--html names the folder {html.parent}, which does not exist.")
 
     from meshformer import planning
@@ -84,8 +86,8 @@ def command(
             raise MeshformerError(f"cannot write {html}: {error.strerror}.") from None
     if as_json:
         ranked = {"ranked": [plan.document() for plan in plans]} if searches else {}
-        click.echo(json.dumps(plans[0].document() | {"hparams": pasted} | ranked))
+        say(json.dumps(plans[0].document() | {"hparams": pasted} | ranked))
         return
     terminal.show(plans, searches)
     if searches and not plans[0].missing:
-        click.echo(f"\n--hparams={shlex.quote(pasted)}")
+        say(f"\n--hparams={shlex.quote(pasted)}")

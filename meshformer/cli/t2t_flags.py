@@ -6,7 +6,9 @@ import re
 import click
 
 from meshformer import process
+from meshformer.cli.command import Command
 from meshformer.config.errors import MeshformerError
+from meshformer.config.options import merged
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ _LOGGING = re.compile(r"\b(log_results|log_targets)=\w*,?")
 _SPELLINGS = {"false": ("false", "0", "no"), "true": ("true", "1", "yes"), "0": ("0", "0.0")}
 
 
-class T2TCommand(click.Command):
+class T2TCommand(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own = {flag for parameter in self.params for flag in parameter.opts}
         foreign = {name for name in (*IGNORED, *REFUSED) if f"--{name}" not in own}
@@ -86,7 +88,7 @@ class T2TCommand(click.Command):
                 ignored.append(f"--{name}")
         rest = super().parse_args(ctx, kept)
         if overrides:
-            ctx.params["hparams"] = ",".join(filter(None, [ctx.params["hparams"], *overrides]))
+            ctx.params["hparams"] = merged(ctx.params["hparams"], *overrides)
         if options := ctx.params.get("decode_hparams"):
             ignored += [f"{name} in --decode_hparams" for name in _LOGGING.findall(options)]
             ctx.params["decode_hparams"] = _LOGGING.sub("", options)

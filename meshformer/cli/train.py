@@ -7,6 +7,7 @@ import click
 
 import meshformer as mf
 from meshformer.checkpoint.run_folder import json_line
+from meshformer.cli.command import say
 from meshformer.cli.data_flags import data_flags
 from meshformer.cli.evaluate import show_metrics
 from meshformer.cli.flags import (
@@ -101,7 +102,7 @@ def command(registry_help: bool, as_json: bool, **flags: Any) -> int:
         trainer, status = stop.trainer, 128 + stop.number
     if as_json and trainer.backend.cluster.is_chief:
         last = {name: values[-1] for name, values in trainer.history.history.items()}
-        click.echo(json_line({"step": trainer.step} | last))
+        say(json_line({"step": trainer.step} | last))
     return status
 
 

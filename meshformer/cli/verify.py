@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from meshformer.cli.command import Command, say
 from meshformer.cli.flags import json_flag, switch
 from meshformer.cli.model_flags import described, model_flags
 from meshformer.config.hparams import HParams
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 VOCAB_SIZE = 256
 
 
-@click.command("verify")
+@click.command("verify", cls=Command)
 @model_flags(VOCAB_SIZE)
 @click.option("--steps", type=click.IntRange(1), default=3, metavar="N", help="Default: 3.")
 @click.option("--random_seed", type=click.IntRange(0), default=0, help="Seeds weights and batches.")
@@ -49,7 +50,7 @@ def command(
     verdict = verify(settings, MODELS.get(model), steps, random_seed)
     if as_json:
         document = {"same": not verdict.first, "mesh_shape": settings.mesh_shape}
-        click.echo(json.dumps(document | dataclasses.asdict(verdict, dict_factory=_finite)))
+        say(json.dumps(document | dataclasses.asdict(verdict, dict_factory=_finite)))
     else:
         _show(verdict, settings)
     return int(verdict.first is not None)
@@ -76,24 +77,24 @@ def _shrunk(settings: HParams, model: str) -> HParams:
 def _show(verdict: "Verdict", settings: HParams) -> None:
     from meshformer.verify.divergence import TOLERANCE
 
-    click.echo(
+    say(
         f'Mesh "{settings.mesh_shape}" with layout "{verdict.layout}" ({verdict.mesh_impl}) '
         f"against one device: {verdict.steps} step{'s' * (verdict.steps > 1)} in float32.\n"
     )
-    click.echo(f"{'':10} {'largest difference':>18} {'relative':>9}")
+    say(f"{'':10} {'largest difference':>18} {'relative':>9}")
     for kind, found in verdict.largest.items():
         where = f"  {found.tensor.removeprefix('gradients/')}" if kind == "gradients" else ""
-        click.echo(f"{kind:10} {found.absolute:18.1e} {found.relative:9.1e}{where}")
+        say(f"{kind:10} {found.absolute:18.1e} {found.relative:9.1e}{where}")
     if first := verdict.first:
-        click.echo(
+        say(
             f"\nThe results differ by more than rounding. The first tensor that differs is\n"
             f"  {first.tensor}\nby {first.absolute:.2g}, or {first.relative:.2g} of its largest "
             f"entry, in step {verdict.steps}."
         )
         return
-    click.echo("\nThe results are the same, up to rounding.")
+    say("\nThe results are the same, up to rounding.")
     if any(d.relative > TOLERANCE for kind, d in verdict.largest.items() if kind != "update"):
-        click.echo(
+        say(
             "A few values rounded across a kink, such as ReLU's. Given equal inputs, every "
             "operation agrees."
         )

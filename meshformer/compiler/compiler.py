@@ -1,11 +1,13 @@
 """A model and its hparams as a source of programs."""
 
 import logging
+import math
 
 import numpy as np
 
 from meshformer.compiler.checks import check_names, dimension_names, warn_of_idle_axes
 from meshformer.compiler.features import MissingFeatureError
+from meshformer.compiler.footprint import activation_bytes
 from meshformer.compiler.lowering import lower
 from meshformer.compiler.meshes.simd import PROCESS_KEYS
 from meshformer.compiler.step_graph import StepGraph, step_graph
@@ -19,6 +21,7 @@ from meshformer.ops.recompute import is_recomputable
 from meshformer.program import Batch, ModelSpec, Program, Signature, Step, Target, signature_of
 from meshformer.program.feed import make_feed
 from meshformer.program.program import rows_of
+from meshformer.program.room import require_room
 from meshformer.program.scalars import step_scalars
 from meshformer.program.shapes import BatchShapes
 
@@ -38,8 +41,13 @@ class Compiler:
     """Builds a step's graph, checks that it fits the mesh, and lowers it for `target`."""
 
     def __init__(
-        self, hparams: HParams, model_class: type[MtfModel], target: Target = _DEFAULT_TARGET
+        self,
+        hparams: HParams,
+        model_class: type[MtfModel],
+        target: Target = _DEFAULT_TARGET,
+        memory: float = math.inf,
     ) -> None:
+        self._memory = memory
         target = target.with_attention_kernel(hparams.fused_attention)
         self.hparams, self.model_class, self.target = hparams, model_class, target
         self.shapes = BatchShapes(hparams)
@@ -57,10 +65,18 @@ class Compiler:
         mesh = self.shapes.mesh_for(rows_of(signature))
         return step_graph(self.builder.build(step), signature, mesh)
 
-    def program(self, step: Step, signature: Signature) -> Program:
+    def require_room(self, step: Step, signature: Signature) -> None:
         graph = self.graph(step, signature)
-        self._graphs.pop((step, signature), None)
-        return lower(graph, self.target, PROCESS_KEYS)
+        stored = sum(spec.slice_bytes for spec in graph.variables.values())
+        require_room(stored, self._memory, "the variables", "Lower d_model or the other sizes")
+        rows = f"a step of {rows_of(signature):,} rows of up to {self.hparams.max_length:,} tokens"
+        remedy = "Lower batch_size or max_length, or raise num_microbatches"
+        require_room(stored + activation_bytes(graph), self._memory, rows, remedy)
+        self._graphs[step, signature] = graph
+
+    def program(self, step: Step, signature: Signature) -> Program:
+        self.require_room(step, signature)
+        return lower(self._graphs.pop((step, signature)), self.target, PROCESS_KEYS)
 
     def _example_graph(self, step: Step, mode: ModeKeys, example: Batch) -> StepGraph:
         """For a microbatch of such rows, whose memory is not needed."""

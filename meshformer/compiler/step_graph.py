@@ -96,6 +96,7 @@ class StepGraph:
     mesh: MeshSpec
     graph: mtf.Graph
     variables: dict[str, VariableSpec]
+    outputs: frozenset[mtf.Tensor]
 
 
 def step_graph(build: Build, signature: Signature, mesh: MeshSpec) -> StepGraph:
@@ -104,6 +105,7 @@ def step_graph(build: Build, signature: Signature, mesh: MeshSpec) -> StepGraph:
             name: tf1.placeholder(spec.dtype, spec.shape)
             for (name, _, _), spec in zip(signature, tensor_specs(signature), strict=True)
         }
-        graph = build_graph(build, features)[0].graph
-    check_layout(graph, mesh)
-    return StepGraph(build, signature, mesh, graph, _variables(graph, mesh))
+        built, outputs = build_graph(build, features)
+    check_layout(graph := built.graph, mesh)
+    variables = _variables(graph, mesh)
+    return StepGraph(build, signature, mesh, graph, variables, frozenset(outputs.values()))

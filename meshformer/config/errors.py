@@ -2,27 +2,42 @@
 
 import difflib
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With the characters that a terminal would obey spelt out, apart from tabs and line ends."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class MeshformerError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class RunError(MeshformerError):
     """A run that was set up correctly cannot go on: it diverged, or lost a worker or its disk."""
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+class TooLargeError(MeshformerError):
+    """It needs several times the memory at hand."""
+
+
+def suggestion(name: str, known: Iterable[str], listed_by: str | None = None) -> str:
     """A sentence that offers the known names nearest to `name`, or all of them if they are few."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(name[:200], names, n=3, cutoff=0.6)
-    if nearest:
+    if nearest := difflib.get_close_matches(name[:200], names, n=3, cutoff=0.6):
         return f"Did you mean {either(nearest)}?"
-    if 0 < len(names) <= 16:
-        return f"Choose from {', '.join(names)}."
-    return "`meshformer list` shows the choices."
+    if listed_by and len(names) > 16:
+        return f"`{listed_by}` shows the choices."
+    more = f" and {len(names) - 16} more" * (len(names) > 16)
+    return f"Choose from {', '.join(names[:16])}{more}." if names else ""
 
 
 def either(choices: Iterable[object]) -> str:

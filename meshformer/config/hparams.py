@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meshformer.config.errors import MeshformerError
@@ -249,8 +250,26 @@ class HParams(Options):
     problem_hparams: ProblemHParams | None = dataclasses.field(default=None, repr=False)
     _added: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict, repr=False)
 
+    # The names that were assigned to since a built-in set, or a stored run, gave the values.
+    _given: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
+
     layers = _alias("layers")
     local_attention_radius = _alias("local_attention_radius")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name != "_given":
+            self._given |= {name}
+
+    @property
+    def given(self) -> list[str]:
+        """The hparams that a user has set."""
+        return [name for name in self.names() if name in self._given]
+
+    def settled(self, names: Iterable[str] | None = None) -> "HParams":
+        """These names, or all, no longer count as `given`."""
+        self._given -= self._given if names is None else frozenset(names)
+        return self
 
     def _rules(self, name: str) -> Mapping[str, Any]:
         return super()._rules(ALIASES.get(name, name))
@@ -279,7 +298,7 @@ class HParams(Options):
                 setattr(hparams, name, value)
             else:
                 hparams.add_hparam(name, value)
-        return hparams
+        return hparams.settled()
 
     def stack_layers(self, stack: str) -> list[str]:
         """The layer types of "encoder" or "decoder", repeated."""
@@ -304,6 +323,21 @@ class HParams(Options):
         if self.moe_padding_takes_capacity and layers & {"moe", "hmoe", "moe_1d", "moe_2d"}:
             return self.max_length
         return self.compression_factor if "compressed_att" in layers else 1
+
+
+# The hparams that say what a model computes from its weights.
+ARCHITECTURE = [
+    name
+    for name in HParams().names()
+    if re.fullmatch(
+        r"""transformer_type | (en|de)coder_.* | d_(model|ff|kv) | num_(memory_)?heads | shared_.*
+        | scale_.* | activation | normalization | norm_epsilon | use_bias | position_encoding
+        | rope_theta | (relative|local)_attention_.* | extra_logit | vocab_divisor | moe_.*
+        | compression_factor""",
+        name,
+        re.VERBOSE,
+    )
+]
 
 
 def get_hparams(name: str, overrides: str = "") -> HParams:

@@ -105,6 +105,13 @@ class MeshSpec:
             device, coordinates[axis] = divmod(device, size)
         return coordinates
 
+    def group(self, device: int, axis: str) -> list[int]:
+        """The devices that differ from this one only along `axis`, in order."""
+        sizes = list(self.axes.values())
+        stride = math.prod(sizes[list(self.axes).index(axis) + 1 :])
+        first = device - stride * self.coordinates(device)[axis]
+        return [first + stride * place for place in range(self.axes[axis])]
+
     def partition(self, dims: Sequence[Dim], stored: bool = False) -> "Partition":
         """How a tensor is cut; if `stored`, also by the storage rules whose axis is still free."""
         axes = [self.layout.get(name) for name, _ in dims]

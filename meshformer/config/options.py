@@ -57,7 +57,8 @@ class Options:
             return self.__dataclass_fields__[name].metadata
         declared = self._declared()
         if name not in declared:
-            raise MeshformerError(f"unknown hparam {name!r}. {suggestion(name, self.names())}")
+            hint = suggestion(name, self.names(), "meshformer list")
+            raise MeshformerError(f"unknown hparam {name!r}. {hint}")
         return declared[name]
 
     def names(self) -> list[str]:
@@ -102,6 +103,15 @@ def assignments(overrides: str) -> Iterator[tuple[str, str]]:
             )
         yield match[1], _unquoted(match[2])
         position = match.end()
+
+
+def merged(*overrides: str) -> str:
+    """One string, in which a later one's value for a name replaces an earlier one's."""
+    pairs: list[tuple[str, str]] = []
+    for text in overrides:
+        later = list(assignments(text))
+        pairs = [pair for pair in pairs if pair[0] not in dict(later)] + later
+    return ",".join(f"{name}={value}" for name, value in pairs)
 
 
 def _unquoted(text: str) -> str:

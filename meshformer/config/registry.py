@@ -40,9 +40,8 @@ class Registry:
     def get(self, name: str) -> Any:
         self._import_built_in(name)
         if name not in self._entries:
-            raise MeshformerError(
-                f"unknown {self._kind} {name!r}. {suggestion(name, self.names())}"
-            )
+            hint = suggestion(name, self.names(), "meshformer list")
+            raise MeshformerError(f"unknown {self._kind} {name!r}. {hint}")
         return self._entries[name]
 
     def names(self) -> list[str]:

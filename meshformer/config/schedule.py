@@ -1,10 +1,13 @@
 """Tensor2Tensor's learning-rate schedules: named factors, multiplied together."""
 
+import logging
 import math
 from collections.abc import Callable
 
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.config.hparams import HParams
+
+log = logging.getLogger(__name__)
 
 # Float32's largest, with room for Adam's correction.
 _LARGEST_RATE = 1e36
@@ -52,11 +55,11 @@ def _legacy(hparams: HParams, step: int) -> float:
         factor = 0.01 ** (1 - step / warmup)
     else:
         factor = {
-            "none": 1.0,
-            "exp": _exponential(hparams, step),
-            "cosine": _cosine(step / hparams.learning_rate_cosine_cycle_steps),
-            "sqrt": 500 / max(_after_warmup(hparams, step), 1) ** 0.5,
-        }[scheme]
+            "none": lambda: 1.0,
+            "exp": lambda: _exponential(hparams, step),
+            "cosine": lambda: _cosine(step / hparams.learning_rate_cosine_cycle_steps),
+            "sqrt": lambda: 500 / max(_after_warmup(hparams, step), 1) ** 0.5,
+        }[scheme]()
     return factor * hparams.learning_rate * (0.002 if "Adam" in hparams.optimizer else 1)
 
 
@@ -81,10 +84,14 @@ FACTORS: dict[str, Callable[[HParams, int], float]] = {
 }
 
 
+def factors_of(hparams: HParams) -> list[str]:
+    return list(filter(None, map(str.strip, hparams.learning_rate_schedule.split("*"))))
+
+
 def learning_rate(hparams: HParams, step: int) -> float:
     """The rate of the step that follows `step` completed ones."""
     rate = 1.0
-    for name in filter(None, map(str.strip, hparams.learning_rate_schedule.split("*"))):
+    for name in factors_of(hparams):
         if name not in FACTORS:
             raise MeshformerError(
                 f"unknown factor {name!r} in the schedule. {suggestion(name, FACTORS)}"
@@ -96,3 +103,32 @@ def learning_rate(hparams: HParams, step: int) -> float:
             f"the factors of {hparams.learning_rate_schedule!r}."
         )
     return rate
+
+
+def warn_if_short(hparams: HParams, last_step: int) -> None:
+    """For a schedule that ends at `last_step`."""
+    factors = factors_of(hparams)
+    stages = {
+        "learning_rate_warmup_steps": "linear_warmup" in factors or "legacy" in factors,
+        "learning_rate_decay_steps": "linear_decay" in factors and last_step >= hparams.train_steps,
+    }
+    steps = {name: getattr(hparams, name) for name, is_used in stages.items() if is_used}
+    if 0 < last_step < sum(steps.values()):
+        parts = " plus ".join(f"{name} ({count:,})" for name, count in steps.items())
+        log.warning(
+            f"this run ends at step {last_step:,}, short of {parts}, so the learning rate never "
+            f"reaches its peak. Lower {'them' if len(steps) > 1 else 'that'}, or train for longer."
+        )
+
+
+def warn_of_jump(before: HParams, after: HParams, step: int) -> None:
+    """For a run that goes on from `step`, with a schedule that ends later than it did."""
+    if not 0 < step < after.train_steps or after.train_steps <= before.train_steps:
+        return
+    old, new = learning_rate(before, step - 1), learning_rate(after, step)
+    if new > 1.1 * max(old, learning_rate(before, step)):
+        log.warning(
+            f"the learning rate jumps from {old:.3g} to {new:.3g} at step {step + 1:,}, since its "
+            f"schedule ended at step {before.train_steps:,} and now ends at {after.train_steps:,}. "
+            "To run one schedule in stages, name its end each time: --hparams=train_steps=N."
+        )

@@ -7,28 +7,30 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import local_path
 from meshformer.config.registry import PROBLEMS
 from meshformer.data.problem import DatasetSplit, EncodedProblem, Problem
 from meshformer.data.readers.lines import check_encoding
-from meshformer.data.readers.own_files import OwnFiles
+from meshformer.data.readers.own_files import Files, OwnFiles, listed
 from meshformer.data.store.cache import user_cache
 from meshformer.data.store.source import TextSource
 from meshformer.data.t2t.problems import find_problem, registered_names
 from meshformer.data.vocabularies.kinds import check_vocabulary_spec, is_path
 
-_PATHS = ("train_data", "train_targets", "eval_data", "eval_targets", "data_dir", "tmp_dir")
+_FILES = ("train_data", "train_targets", "eval_data", "eval_targets")
+_PATHS = (*_FILES, "data_dir", "tmp_dir")
 _PAIR_FLAGS = ("train_targets", "eval_targets", "input_column")
 
 
 @dataclass(frozen=True)
 class DataSpec:
-    """One field for each flag, None where it was not given."""
+    """One field for each flag, None where it was not given. Those that name files may repeat."""
 
     problem: str | None = None
-    train_data: str | None = None
-    train_targets: str | None = None
-    eval_data: str | None = None
-    eval_targets: str | None = None
+    train_data: Files | None = None
+    train_targets: Files | None = None
+    eval_data: Files | None = None
+    eval_targets: Files | None = None
     input_column: str | None = None
     target_column: str | None = None
     encoding: str | None = None
@@ -39,7 +41,12 @@ class DataSpec:
     def __post_init__(self) -> None:
         # Python callers pass paths and column numbers, and scripts pass empty flags.
         for name, value in dataclasses.asdict(self).items():
-            object.__setattr__(self, name, None if value in (None, "") else str(value))
+            given = [str(x) for x in listed(value) if x not in (None, "")]
+            if len(given) > 1 and name not in _FILES:
+                raise MeshformerError(f"{name} takes one value, and is {value!r}.")
+            for path in given if name in _PATHS else ():
+                local_path(path)
+            object.__setattr__(self, name, tuple(given) if given[1:] else next(iter(given), None))
 
     @property
     def has_inputs(self) -> bool | None:
@@ -162,13 +169,18 @@ class DataSpec:
             )
         return TextSource(name, [name, type(problem).__module__], problem, split, *self._folders())
 
-    def _file_source(self, data: str, targets: str | None, has_inputs: bool) -> TextSource:
+    def _file_source(self, data: Files, targets: Files | None, has_inputs: bool) -> TextSource:
         columns = (None, None) if targets else (self.input_column, self.target_column)
         files = OwnFiles(
-            _absolute(data), targets and _absolute(targets), has_inputs, *columns, self.encoding
+            _absolute(data),
+            _absolute(targets) if targets else None,
+            has_inputs,
+            *columns,
+            self.encoding,
         )
         identity = dataclasses.astuple(files)
-        return TextSource(files.data, identity, files, DatasetSplit.TRAIN, *self._folders())
+        name = " + ".join(listed(files.data))
+        return TextSource(name, identity, files, DatasetSplit.TRAIN, *self._folders())
 
     def _folders(self) -> tuple[Path, Path]:
         return (
@@ -177,6 +189,7 @@ class DataSpec:
         )
 
 
-def _absolute(path: str) -> str:
-    # The shell leaves the tilde of --flag=~/file alone.
-    return os.path.abspath(os.path.expanduser(path))
+def _absolute(path: Files) -> Any:
+    if isinstance(path, tuple):
+        return tuple(map(_absolute, path))
+    return os.path.abspath(local_path(path))

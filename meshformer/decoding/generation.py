@@ -1,15 +1,16 @@
 """From lines of text or rows of ids to their outputs, in order."""
 
 import collections
+import contextlib
 import logging
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshformer.config.errors import MeshformerError
+from meshformer.config.errors import MeshformerError, RunError, TooLargeError
 from meshformer.config.hparams import HParams
 from meshformer.data import Vocabulary
 from meshformer.decoding.options import DecodeOptions
@@ -21,13 +22,29 @@ from meshformer.program.shapes import BatchShapes
 log = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 32
+# Each beam is a row of the batch.
+_DEFAULT_MOST_ROWS = 256
 
 
 def lines_in_a_batch(shapes: BatchShapes, options: DecodeOptions, lines: int) -> int:
     """One of few sizes, since each is compiled."""
     least = DEFAULT_BATCH_SIZE if shapes.fixed else 1 << (lines - 1).bit_length()
-    size = options.batch_size or min(DEFAULT_BATCH_SIZE, least)
+    size = options.batch_size or min(
+        DEFAULT_BATCH_SIZE, least, max(1, _DEFAULT_MOST_ROWS // options.beam_size)
+    )
     return shapes.row_multiple * math.ceil(size / shapes.row_multiple)
+
+
+@contextlib.contextmanager
+def _naming_the_batch(lines: int, beams: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, TooLargeError) as error:
+        raise (TooLargeError if isinstance(error, TooLargeError) else RunError)(
+            f"out of memory for a batch of {lines:,} line{'s' * (lines > 1)} with {beams:,} "
+            f"beam{'s' * (beams > 1)} each. Lower beam_size, batch_size or max_new_tokens in "
+            "--decode_hparams, or split the model over more devices."
+        ) from error
 
 
 class _Line(NamedTuple):
@@ -167,7 +184,7 @@ class Generator:
         temperature = options.temperature(self._hparams)
         sampler = Sampler(temperature, options.top_k, options.top_p, options.write_beam_scores)
         lines = []
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(rows, seen.total() + 1):
             # Seeded by content, so a line's place does not matter; its repeats still differ.
             key = zlib.crc32(np.array(row, np.int32).tobytes())
             seen[key] += 1
@@ -181,7 +198,9 @@ class Generator:
             indices = order[start : start + size]
             batch = [lines[index] for index in indices]
             batch += [batch[0]._replace(limit=0)] * (size - len(batch))
-            for index, beams in zip(indices, self._decode(batch, sampler, options), strict=False):
+            with _naming_the_batch(size, options.beam_size):
+                decoded = self._decode(batch, sampler, options)
+            for index, beams in zip(indices, decoded, strict=False):
                 results[index] = beams
             if on_progress:
                 on_progress(len(indices))

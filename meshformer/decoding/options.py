@@ -19,7 +19,9 @@ class DecodeOptions(Options):
     seed: int = option(0, "Seed of sampling.")
     max_new_tokens: int = option(0, "Most tokens in an output; 0 for the default rule.", low=0)
     extra_length: int = option(100, "A language model's default for `max_new_tokens`.", low=1)
-    batch_size: int = option(0, "Lines decoded together; 0 for up to 32.", low=0, high=2**16)
+    batch_size: int = option(
+        0, "Lines decoded together; 0 for up to 32, or 256 beams.", low=0, high=2**16
+    )
     return_beams: bool = option(False, "Give all beams, the best first.")
     write_beam_scores: bool = option(False, "On the command line, put a score after each output.")
 

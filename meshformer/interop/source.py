@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,32 +10,18 @@ import numpy as np
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.checkpoint.snapshot import Snapshot
 from meshformer.config.errors import MeshformerError
-from meshformer.config.hparams import HParams
+from meshformer.config.hparams import ARCHITECTURE, HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.data import DataSpec, Vocabulary, given_vocabulary, load_vocabulary
 from meshformer.program.stored import Precompiled
 from meshformer.program.token_format import TokenFormat
-from meshformer.training.restoring import restore, restore_newest
+from meshformer.training.restoring import naming_changes, restore, restore_newest
 from meshformer.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from meshformer.models.base import MtfModel
 
 log = logging.getLogger(__name__)
-
-# The hparams that say what a model computes from its weights.
-ARCHITECTURE = [
-    name
-    for name in HParams().names()
-    if re.fullmatch(
-        r"""transformer_type | (en|de)coder_.* | d_(model|ff|kv) | num_(memory_)?heads | shared_.*
-        | scale_.* | activation | normalization | norm_epsilon | use_bias | position_encoding
-        | rope_theta | (relative|local)_attention_.* | extra_logit | vocab_divisor | moe_.*
-        | compression_factor""",
-        name,
-        re.VERBOSE,
-    )
-]
 
 
 def transformer_of(trainer: Trainer) -> TokenFormat:
@@ -123,13 +108,15 @@ class ForeignSource(WeightSource):
         raise NotImplementedError
 
     def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
-        restore(trainer.engine, self.snapshot(trainer), weights_only)
+        with naming_changes(self.settings.hparams, trainer.hparams):
+            restore(trainer.engine, self.snapshot(trainer), weights_only)
 
     def hparams_from(self, named: HParams) -> HParams:
         own = self.settings.hparams
         if own.position_encoding == "learned":
             named.max_length = own.max_length
-        return super().hparams_from(named.update(**{n: getattr(own, n) for n in ARCHITECTURE}))
+        named.update(**{name: getattr(own, name) for name in ARCHITECTURE})
+        return super().hparams_from(named.settled(ARCHITECTURE))
 
 
 class RunSource(WeightSource):
@@ -142,4 +129,5 @@ class RunSource(WeightSource):
         self.vocabulary = load_vocabulary(self._folder.path)
 
     def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
-        restore_newest(trainer.engine, self._folder.checkpoints, self._step, weights_only)
+        with naming_changes(self.settings.hparams, trainer.hparams):
+            restore_newest(trainer.engine, self._folder.checkpoints, self._step, weights_only)

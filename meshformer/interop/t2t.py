@@ -67,7 +67,7 @@ def read_hparams(path: Path) -> HParams:
     except MeshformerError as error:
         raise MeshformerError(f"cannot read {path}: {error}") from error
     _check_layers(hparams, path)
-    return hparams
+    return hparams.settled()
 
 
 def _check_layers(hparams: HParams, path: Path) -> None:

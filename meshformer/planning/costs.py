@@ -46,7 +46,8 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         """As `--hparams` takes it."""
-        values = self._asdict() | {"recompute_grads": str(self.recompute_grads).lower()}
+        values = {name: str(x).replace(",", ";") for name, x in self._asdict().items()}
+        values["recompute_grads"] = values["recompute_grads"].lower()
         return ",".join(f"{name}={value}" for name, value in values.items())
 
 

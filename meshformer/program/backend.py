@@ -2,15 +2,17 @@
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from meshformer.config.mesh import Partition, Region
+from meshformer.config.mesh import MeshSpec, Partition, Region
 from meshformer.program.cluster import Cluster
 from meshformer.program.program import Program, VariableSpec, require_same_shapes
+from meshformer.program.room import require_room
 from meshformer.program.target import Target
 
 # A feed to outputs, which stay on the device until `float` or `np.asarray` reads them. An output
@@ -71,6 +73,8 @@ class Backend(abc.ABC):
     devices: list[int]
     # What one of them is, such as "NVIDIA H100" or "logical CPU device".
     device_kind: str
+    # Each one's bytes, where they are known. CPU devices share their machine's.
+    memory: float = math.inf
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -90,8 +94,14 @@ class Backend(abc.ABC):
     def profile(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
         """Writes a trace of the steps inside it, for TensorBoard."""
 
+    @abc.abstractmethod
+    def probe(self, mesh: MeshSpec, axis: str) -> dict[int, list[np.ndarray]]:
+        """What each local device gets from the collectives of `self_check`, along an axis."""
+
     def declare(self, specs: Mapping[str, VariableSpec]) -> None:
         require_same_shapes(specs, {name: x.spec for name, x in self.variables.items()})
+        weights = sum(spec.slice_bytes for spec in specs.values() if spec.role.defines_model)
+        require_room(weights, self.memory, "the weights", "Lower d_model or the other sizes")
         self.variables |= {
             name: self._variable(spec) for name, spec in specs.items() if name not in self.variables
         }

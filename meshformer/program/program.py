@@ -175,4 +175,7 @@ class ProgramSource(Protocol):
         Some faults show only in the lowering, which is tried unless the batch is `trusted`.
         """
 
+    def require_room(self, step: Step, signature: Signature) -> None:
+        """Refuses, without compiling it, a step that is far too large for the devices."""
+
     def program(self, step: Step, signature: Signature) -> Program: ...

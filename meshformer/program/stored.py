@@ -261,6 +261,9 @@ class StoredPrograms:
         variables = self._variables(index["model_variables"], index)
         return ModelSpec(variables, frozenset(index["dimensions"]), LossForm(index["loss_form"]))
 
+    def require_room(self, step: Step, signature: Signature) -> None:
+        """There is no graph to judge. The back end does so once it has compiled the program."""
+
     def program(self, step: Step, signature: Signature) -> Program:
         key = _key(step, signature)
         for folder, index in self._sets:

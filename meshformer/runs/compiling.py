@@ -62,8 +62,8 @@ def _steps(
         steps += feeder.steps(ModeKeys.EVAL, batch)
     if isinstance(model, TokenFormat) and model.has_decoder and hparams.decoder_type != "denoising":
         options = decode_options(decode_hparams, model.has_encoder)
-        lines = lines_in_a_batch(compiler.shapes, options, 1)
         for beams in sorted({1, options.beam_size}):
+            lines = lines_in_a_batch(compiler.shapes, options.copy().update(beam_size=beams), 1)
             steps += decoding_steps(compiler, lines * beams, beams)
     return steps
 

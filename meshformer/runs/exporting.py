@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from meshformer.config.errors import MeshformerError, RunError, either
+from meshformer.config.files import local_path
 from meshformer.runs.flags import Overrides, data_spec
 from meshformer.runs.opening import open_run
 
@@ -37,7 +38,7 @@ def export(
     **data: Any,
 ) -> int:
     """`meshformer export`, into a new or empty folder. Gives the step that was exported."""
-    folder = Path(export_dir).expanduser()
+    folder = local_path(export_dir)
     if format not in FORMATS:
         raise MeshformerError(f"format must be {either(FORMATS)}, not {format!r}.")
     if folder.is_dir() and any(folder.iterdir()):

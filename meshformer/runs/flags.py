@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.config.errors import MeshformerError, check_count, either, suggestion
+from meshformer.config.files import local_path
 from meshformer.data import DataSpec
 from meshformer.program.stored import Precompiled
 
@@ -56,7 +57,7 @@ def data_spec(flags: Mapping[str, Any], others: list[str] | None = None) -> Data
                 "each worker yourself, under TF_CONFIG, srun or mpirun."
             )
         known = [*_DATA_FLAGS, *(others or ())]
-        hint = suggestion(name, known).replace("`meshformer list`", "The command's --help")
+        hint = suggestion(name, known, "meshformer train --help")
         raise MeshformerError(f"unknown argument {name!r}. {hint}")
     return DataSpec(**flags)
 
@@ -66,7 +67,12 @@ def stored_programs(
 ) -> Precompiled:
     """Those of a run, with the command that compiles them for a job with these flags."""
     given = {"output_dir": output_dir, "t2t_usr_dir": usr_dir, **vars(data), **flags}
-    words = [f"--{n}={shlex.quote(str(x))}" for n, x in given.items() if x not in (None, "")]
+    words = [
+        f"--{name}={shlex.quote(str(x))}"
+        for name, value in given.items()
+        for x in (value if isinstance(value, tuple) else [value])
+        if x not in (None, "")
+    ]
     return Precompiled(output_dir, " ".join(["meshformer compile", *words]), usr_dir)
 
 
@@ -107,7 +113,7 @@ class TrainFlags:
         if not isinstance(own.get("model", ""), str):
             raise MeshformerError("model must be a name. @mf.register_model gives a class one.")
         own["hparams"] = as_text(own.get("hparams", ""))
-        return cls(Path(output_dir).expanduser(), data, **own)
+        return cls(local_path(output_dir), data, **own)
 
     def programs(self) -> Precompiled:
         names = "hparams_set", "hparams", "model", "random_seed", "warm_start_from"

@@ -55,7 +55,7 @@ class Launcher:
                 # A user's mistake would only be made again.
                 if status in (0, 2) or self._signal:
                     break
-        return 128 + self._signal if self._signal else status
+        return 128 + self._signal if self._signal and not status else status
 
     def _pass_on(self, number: int, _: Any) -> None:
         for worker in self._workers:
@@ -106,13 +106,21 @@ class Launcher:
             if None not in statuses or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
-        if failed is None or self._signal:
+        if failed is None:
             return 0
         status, output = self._workers[failed].returncode, outputs[failed]
         if status - 128 in STOP_SIGNALS:
-            # One worker was told to stop, and all have saved.
-            self._signal = status - 128
-        elif status < 0:
+            # One worker or all were told to stop, and all have saved.
+            self._signal = self._signal or status - 128
+            return 0
+        # Before its first step a worker has nothing to save, and Ctrl-C twice asks for no save.
+        if self._signal and status == -signal.SIGTERM:
+            return 0
+        if self._signal == signal.SIGINT and status == -signal.SIGKILL:
+            return 0
+        if self._signal:
+            log.warning("the workers have stopped without saving.")
+        if status < 0:
             log.warning(f"worker {failed} was ended by {signal.Signals(-status).name}.")
         elif output and not statuses[0] == status == 2:
             # A mistake that all workers find is told by the chief alone.

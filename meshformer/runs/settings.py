@@ -6,15 +6,16 @@ import logging
 from meshformer.backends import resolve_mesh_impl
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.config.errors import MeshformerError, suggestion
-from meshformer.config.hparams import HParams, get_hparams
+from meshformer.config.hparams import ARCHITECTURE, HParams, get_hparams
 from meshformer.config.mesh import AUTO_LAYOUT, MeshSpec
 from meshformer.config.options import assignments
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.registry import HPARAMS, MODELS
+from meshformer.config.schedule import warn_of_jump
 from meshformer.data import DataSpec, PairSplit, PreparedData, prepare
 from meshformer.interop.huggingface.source import HuggingFaceSource
 from meshformer.interop.loading import open_source
-from meshformer.interop.source import ARCHITECTURE, ForeignSource, WeightSource
+from meshformer.interop.source import ForeignSource, WeightSource
 from meshformer.program import Target
 from meshformer.program.stored import stored_indexes
 from meshformer.runs import usr_dir
@@ -34,9 +35,8 @@ def checked_flags(flags: TrainFlags) -> TrainFlags:
             for name in index["sets"].keys() - set(HPARAMS.names()):
                 HPARAMS.register(name)(lambda x=index["sets"][name]: HParams.from_values(x))
     elif flags.model and flags.model not in MODELS.names():
-        raise MeshformerError(
-            f"unknown model {flags.model!r}. {suggestion(flags.model, MODELS.names())}"
-        )
+        hint = suggestion(flags.model, MODELS.names(), "meshformer list")
+        raise MeshformerError(f"unknown model {flags.model!r}. {hint}")
     hparams: HParams | None = None
     if flags.hparams_set:
         hparams = get_hparams(flags.hparams_set, flags.hparams)
@@ -146,6 +146,7 @@ def set_up(
     settings = _settings(flags, earlier, resumes or folder.began_in_t2t)
     if earlier and has_checkpoint:
         _warn_of_changes(earlier.settings.hparams, settings.hparams)
+        warn_of_jump(earlier.settings.hparams, settings.hparams, folder.checkpoints.steps()[-1])
     data = _prepare_data(settings, earlier, flags.precompiled)
     sets_length = flags.hparams_set or "max_length" in dict(assignments(flags.hparams))
     if isinstance(start, HuggingFaceSource) and not sets_length:

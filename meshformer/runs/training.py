@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from meshformer import process
+from meshformer.backends import cluster_spec
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
+from meshformer.config.modes import ModeKeys
+from meshformer.config.schedule import warn_if_short
 from meshformer.data import PreparedData, prefetch
 from meshformer.interop.source import WeightSource
 from meshformer.runs.batches import evaluation_batches, training_batches
@@ -31,7 +34,7 @@ from meshformer.training.callbacks import (
 )
 from meshformer.training.metrics import Logs
 from meshformer.training.reporting import MetricsLog, Profiler, Progress, TensorBoard
-from meshformer.training.restoring import restore_newest
+from meshformer.training.restoring import naming_changes, restore_newest
 from meshformer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -54,6 +57,11 @@ class StopOnSignal(Callback):
         if number := int(self.model.backend.cluster.gather(self.number).max()):
             self.number, self.model.stop_training = number, True
             log.info(f"Stopping at step {self.model.step}. Press Ctrl-C again to exit unsaved.")
+
+    def on_test_batch_end(self, batch: int, logs: Logs) -> None:
+        self.on_train_batch_end(batch, logs)
+        if self.number and self.model.stop_training:
+            raise loops.Abandon
 
 
 class ResumedStopping(EarlyStopping):
@@ -79,7 +87,8 @@ def _resume(trainer: Trainer, folder: RunFolder, start: WeightSource | None) -> 
         folder.checkpoints.clean_up()
     damaged = []
     if cluster.exchange(folder.checkpoints.steps())[0]:
-        damaged = restore_newest(trainer.engine, folder.checkpoints)
+        with naming_changes(folder.read_settings().hparams, trainer.hparams):
+            damaged = restore_newest(trainer.engine, folder.checkpoints)
         log.info(f"Resuming from step {trainer.step}.")
     elif start and folder.began_in_t2t:
         start.restore(trainer)
@@ -142,6 +151,8 @@ def train(output_dir: str | Path | None = None, *, callbacks: Any = None, **flag
 
     On Ctrl-C or SIGTERM it saves, and raises a `KeyboardInterrupt` that has the `trainer`.
     """
+    if cluster_spec().is_evaluator:
+        flags |= {"schedule": "continuous_eval"}
     given = checked_flags(TrainFlags.of(output_dir, flags))
     if "train" not in given.schedule:
         return evaluate_on_schedule(given, listed(callbacks))
@@ -168,8 +179,11 @@ def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
     }
     cluster, stop = trainer.backend.cluster, StopOnSignal()
     cluster.require_agreement({"the data's fingerprint": data.fingerprint, **timing})
+    if example := trainer.engine.feeder.example:
+        trainer.engine.feeder.require_room(ModeKeys.TRAIN, example, trainer.hparams.batch_size)
     with folder.locked() if cluster.is_chief else contextlib.nullcontext():
         log.info(trainer.summary())
+        warn_if_short(trainer.hparams, trainer.hparams.train_steps)
         # XLA's own compiler knows what a step needs.
         if trainer.backend.target.mesh_impl != "xla":
             _warn_if_too_large(trainer)

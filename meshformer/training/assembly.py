@@ -8,6 +8,7 @@ from meshformer.config.hparams import HParams
 from meshformer.config.mesh import AUTO_LAYOUT
 from meshformer.config.registry import MODELS, snake_case
 from meshformer.config.schedule import learning_rate
+from meshformer.config.unread import warn_of_unread
 from meshformer.program import Backend, Executor, ProgramSource
 from meshformer.program.stored import Precompiled, StoredPrograms
 from meshformer.training.engine import Engine
@@ -45,7 +46,7 @@ def _compiled_here(
         hide_gpus()
     if hparams.layout == AUTO_LAYOUT:
         hparams.layout = backend.cluster.exchange(planning.choose_layout(hparams, model_class))[0]
-    return Compiler(hparams, model_class, backend.target), backend
+    return Compiler(hparams, model_class, backend.target, backend.memory), backend
 
 
 def make_engine(
@@ -56,6 +57,7 @@ def make_engine(
 ) -> Engine:
     """Settles `layout=auto` in `hparams`. With `precompiled`, TensorFlow is not loaded."""
     learning_rate(hparams, 0)
+    warn_of_unread(hparams, model_name(model))
     source: ProgramSource
     if precompiled:
         require_xla(hparams)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import numbers
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from meshformer.program import Batch
 from meshformer.training.engine import Engine
 from meshformer.training.features import to_features, with_class_weight
 from meshformer.training.feeder import SHUFFLING_BREAKS_STATE
+from meshformer.training.state import DataPass
 from meshformer.training.tf_inputs import (
     dataset_length,
     eagerly,
@@ -47,13 +49,19 @@ class BatchSource:
     length: int | None = None
     is_endless = False
     is_used_up_by_reading = False
+    # Tells this data from other data, by its first batch.
+    _checksum: int
 
     def __init__(self, engine: Engine, mode: ModeKeys, argument: str) -> None:
         self.argument = argument
         self._engine, self._mode, self._model = engine, mode, engine.feeder.formats[mode]
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _pass(self, first_step: int, skip: int = 0) -> Iterator[Batch]:
+        """That which begins at `first_step`, without its first `skip` batches."""
         raise NotImplementedError
+
+    def _has_kept_its_place(self) -> bool:
+        return False
 
     @contextlib.contextmanager
     def _naming(self, note: str = "") -> Iterator[None]:
@@ -95,7 +103,7 @@ class BatchSource:
 
     def take(self, steps: int | None) -> Iterator[Batch]:
         """The first `steps` batches of a pass, or all of it."""
-        return self._limited(iter(self), steps)
+        return self._limited(self._pass(self._engine.step), steps)
 
     def _limited(self, batches: Iterator[Batch], steps: int | None) -> Iterator[Batch]:
         count = 0
@@ -106,15 +114,27 @@ class BatchSource:
             log.warning(f"{self.argument} ran out after {count} of {steps} batches.")
 
     def epochs(self, steps: int | None) -> Iterator[Iterator[Batch]]:
-        """With `steps`, an epoch goes on where the last one stopped, or else starts a new pass."""
+        """With `steps`, an epoch goes on where the last one stopped, or else starts a new pass.
+
+        So does the first, if an earlier `fit` or the checkpoint had stopped in this data.
+        """
+        engine, earlier = self._engine, self._engine.data_pass
         batches: Iterator[Batch] = iter(())
+        is_same = not self._has_kept_its_place() and earlier and earlier.data == self._checksum
+        if steps and earlier and is_same:
+            batches = self._pass(earlier.first_step, engine.step - earlier.first_step)
         while True:
             if (first := next(batches, None)) is None:
-                batches = iter(self)
+                batches = self._pass(engine.step)
+                engine.data_pass = DataPass(self._checksum, engine.step)
                 if (first := next(batches, None)) is None:
                     log.warning(f"{self.argument} has no more batches, so training ends early.")
                     return
             yield self._limited(itertools.chain([first], batches), steps)
+
+
+def _checksum_of(batch: Batch, *facts: object) -> int:
+    return zlib.crc32(b"".join([repr(facts).encode(), *(x.tobytes() for x in batch.values())]))
 
 
 class Arrays(BatchSource):
@@ -134,6 +154,7 @@ class Arrays(BatchSource):
         self._size = len(next(iter(self._arrays.values())))
         self.length = math.ceil(self._size / self.rows)
         self._check(self._arrays, note)
+        self._checksum = _checksum_of(self._rows(slice(self.rows)), self._size, shuffle)
         # The last batch is the one that may be short.
         self._check_step(self._rows(slice((self.length - 1) * self.rows, None)), note)
         if shuffle and engine.feeder.is_stateful:
@@ -142,12 +163,12 @@ class Arrays(BatchSource):
     def _rows(self, index: slice | np.ndarray) -> Batch:
         return {name: array[index] for name, array in self._arrays.items()}
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _pass(self, first_step: int, skip: int = 0) -> Iterator[Batch]:
         order = np.arange(self._size)
         if self._shuffle:
             # By step, so that each epoch has its own order and a resumed run has the same ones.
-            np.random.default_rng([self._engine.seed % 2**64, self._engine.step]).shuffle(order)
-        for start in range(0, self._size, self.rows):
+            np.random.default_rng([self._engine.seed % 2**64, first_step]).shuffle(order)
+        for start in range(skip * self.rows, self._size, self.rows):
             yield self._rows(order[start : start + self.rows])
 
 
@@ -172,6 +193,8 @@ class Stream(BatchSource):
             self.is_endless = isinstance(stream, itertools.cycle)
             self.is_used_up_by_reading = isinstance(stream, Iterator)
 
+        self._generator = stream if self.is_used_up_by_reading else None
+
         rest = self._read()
         if (first := next(rest, None)) is None:
             raise MeshformerError(f"{argument} gave no batch.")
@@ -180,6 +203,7 @@ class Stream(BatchSource):
         usual = engine.hparams.batch_size if engine.feeder.is_stateful else 0
         self.rows = batch_size or usual or len(next(iter(first[0].values())))
         self._check_step(*first)
+        self._checksum = _checksum_of(first[0])
         if engine.feeder.is_stateful and is_shuffled(stream):
             raise MeshformerError(f"{SHUFFLING_BREAKS_STATE} Take shuffle out of {argument}.")
 
@@ -196,9 +220,13 @@ class Stream(BatchSource):
             self._check(batch, note)
             yield batch, note
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _pass(self, first_step: int, skip: int = 0) -> Iterator[Batch]:
         batches, self._opened = self._opened or self._read(), None
-        return (batch for batch, _ in batches)
+        return (batch for batch, _ in itertools.islice(batches, skip, None))
+
+    def _has_kept_its_place(self) -> bool:
+        earlier, self._engine.generator = self._engine.generator, self._generator
+        return earlier is not None and earlier is self._generator
 
 
 def unpack(data: Any, engine: Engine, mode: ModeKeys) -> tuple[Any, Any, Any]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.training.engine import StepResult
-from meshformer.training.metrics import Logs
+from meshformer.training.metrics import Logs, best_of
 from meshformer.training.saving import Saver
 
 log = logging.getLogger(__name__)
@@ -89,6 +89,9 @@ class Callbacks:
                     "callbacks must be instances of mf.callbacks.Callback or "
                     f"keras.callbacks.Callback, and one is {callback!r}."
                 )
+            # Keras would look for the direction among a compiled model's metric objects.
+            if getattr(callback, "mode", None) == "auto" and hasattr(callback, "monitor_op"):
+                callback.mode = best_of(callback.monitor)
         self.call("set_model", trainer)
         self.call("set_params", params)
 
@@ -143,7 +146,7 @@ class EarlyStopping(Callback):
             raise MeshformerError(f"mode must be auto, min or max, and is {mode!r}.")
         self.monitor, self.min_delta, self.patience = monitor, abs(min_delta), patience
         self.restore_best_weights = restore_best_weights
-        self._sign = -1 if mode == "max" or (mode == "auto" and "acc" in monitor) else 1
+        self._sign = -1 if (best_of(monitor) if mode == "auto" else mode) == "max" else 1
 
     def on_train_begin(self, logs: Logs) -> None:
         self.stopped_epoch, self._waited, self._best = 0, 0, math.inf

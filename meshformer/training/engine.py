@@ -27,7 +27,7 @@ from meshformer.program.feed import as_arrays
 from meshformer.program.scalars import EARLIER_WEIGHT, IS_FIRST, PROCEED, step_scalars
 from meshformer.training.feeder import ACCUMULATE, STEPS, Feeder, naming_features
 from meshformer.training.metrics import Logs, Totals
-from meshformer.training.state import TrainingState
+from meshformer.training.state import DataPass, TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,9 @@ class Engine:
         self.state = TrainingState()
         if self._scales_loss:
             self.state.loss_scale = hparams.mixed_precision_optimizer_init_loss_scale
+        self.data_pass: DataPass | None = None
+        # The generator of the last `fit`, which keeps its own place.
+        self.generator: Any = None
         self._running: _Running | None = None
         self._said_rate_is_zero = False
 

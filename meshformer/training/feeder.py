@@ -36,6 +36,7 @@ STEPS = {
 }
 # Each microbatch of a training step but the last.
 ACCUMULATE = Step("accumulate")
+_LARGE_FEED_BYTES = 2**27
 
 
 @contextlib.contextmanager
@@ -61,6 +62,7 @@ class Feeder:
         self.example: Batch | None = self.formats[ModeKeys.TRAIN].example_batch()
         self.model: ModelSpec | None = None
         self.is_stateful = False
+        self._roomy: set[tuple[Step, Signature]] = set()
         if self.example:
             self._adopt(source.model_spec(self.example, ModeKeys.TRAIN, trusted=True))
 
@@ -134,6 +136,17 @@ class Feeder:
             rows *= 2
         return multiple * math.ceil(max(rows or usual, real) / multiple)
 
+    def require_room(self, mode: ModeKeys, batch: Batch, rows: int) -> None:
+        """For a batch of `rows` like the first of these, before any such batch is made."""
+        row = make_feed(self.prepare(mode, {name: x[:1] for name, x in batch.items()}), 1)
+        rows = max(1, rows // self._hparams.num_microbatches)
+        feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
+        scalars = step_scalars(self._hparams) if mode == ModeKeys.TRAIN else {}
+        if (key := (STEPS[mode], signature_of(feed | scalars))) not in self._roomy:
+            with naming_features(batch):
+                self._source.require_room(*key)
+            self._roomy.add(key)
+
     def feeds(
         self,
         mode: ModeKeys,
@@ -148,6 +161,8 @@ class Feeder:
         form = self.model.loss_form if self.model else None
         is_opaque = form == LossForm.OPAQUE and mode != ModeKeys.PREDICT
         rows = self._full_rows(row_count(prepared), rows, parts, is_opaque)
+        if rows * sum(array[0].nbytes for array in prepared.values()) > _LARGE_FEED_BYTES:
+            self.require_room(mode, prepared, rows)
         feed = make_feed(prepared, rows, seed, step, repeat=form == LossForm.FOR_EACH_ROW)
         starts, size = range(0, rows, rows // parts), rows // parts
         return [{name: x[start : start + size] for name, x in feed.items()} for start in starts]

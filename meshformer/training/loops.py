@@ -1,5 +1,6 @@
 """The training, evaluation and prediction loops, for `Trainer` and the command line alike."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -25,6 +26,11 @@ class Epoch(NamedTuple):
     batches: Batches
     validation: Callable[[], Batches] | None = None
     validates_if_stopped: bool = False
+    validation_rows: int | None = None
+
+
+class Abandon(Exception):
+    """A callback's way to end the evaluation after an epoch, and keep none of its figures."""
 
 
 def _train_on(engine: Engine, batches: Batches, callbacks: Callbacks, rows: int | None) -> Logs:
@@ -62,8 +68,9 @@ def train(engine: Engine, epochs: Iterable[Epoch], callbacks: Callbacks, rows: i
             callbacks.call("on_epoch_begin", epoch.number, {})
             logs = _train_on(engine, epoch.batches, callbacks, rows)
             if epoch.validation and (epoch.validates_if_stopped or not callbacks.stop_training):
-                results = evaluate(engine, epoch.validation(), callbacks, rows)
-                logs |= {f"val_{name}": value for name, value in results.items()}
+                with contextlib.suppress(Abandon):
+                    results = evaluate(engine, epoch.validation(), callbacks, epoch.validation_rows)
+                    logs |= {f"val_{name}": value for name, value in results.items()}
             callbacks.call("on_epoch_end", epoch.number, logs)
             if callbacks.stop_training:
                 break

@@ -2,12 +2,23 @@
 
 import collections
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 Logs = dict[str, float]
 # A step gives each metric as NAME/total and NAME/count.
 _PARTS = ("total", "count")
+_BETTER_IF_HIGHER = re.compile(
+    r"acc|precision|recall|sensitivity|specificity|score|match|similarity|bleu|chrf|rouge"
+    r"|(^|[_/])(auc|auroc|f\d|iou|dice|r2)($|[_/\d])"
+)
+
+
+def best_of(metric: str) -> str:
+    """Whether "max" or "min" is the best value of a metric of this name."""
+    is_higher = _BETTER_IF_HIGHER.search(metric.lower()) and not metric.endswith(("loss", "error"))
+    return "max" if is_higher else "min"
 
 
 class Totals:

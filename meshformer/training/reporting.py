@@ -15,6 +15,7 @@ from rich.console import Console
 from meshformer.backends import cluster_spec
 from meshformer.backends.peaks import mesh_peak
 from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.config.files import local_path
 from meshformer.training.callbacks import Callback
 from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs
@@ -231,7 +232,7 @@ class Profiler(Callback):
     """Writes a TensorBoard trace of a few steps, after those that compile."""
 
     def __init__(self, log_dir: str | Path, skip: int = 2, steps: int = 3) -> None:
-        self._log_dir, self._skip, self._steps = Path(log_dir), skip, steps
+        self._log_dir, self._skip, self._steps = local_path(log_dir), skip, steps
         self._seen = 0
         self._tracing: contextlib.ExitStack | None = None
 

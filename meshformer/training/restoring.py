@@ -1,18 +1,20 @@
 """The one way in which stored variables reach a mesh. All workers call it at once."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from meshformer.checkpoint import CheckpointStore, DamagedCheckpointError
+from meshformer.checkpoint import CheckpointStore, DamagedCheckpointError, UnreadableCheckpointError
 from meshformer.checkpoint.snapshot import Snapshot, check_shapes
 from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import ARCHITECTURE, HParams
 from meshformer.config.mesh import Region
 from meshformer.program import Role, Variable
 from meshformer.training.engine import Engine
-from meshformer.training.state import TrainingState
+from meshformer.training.state import DataPass, TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +29,33 @@ def assign(variables: Mapping[str, Variable], read: Callable[[str, Region], np.n
         variables[name].assign(functools.partial(read, name))
 
 
+class _ShapeError(MeshformerError):
+    pass
+
+
 def check_fit(engine: Engine, snapshot: Snapshot) -> None:
     found = {n: snapshot.shapes[n] for n, role in snapshot.roles.items() if role == Role.WEIGHT}
     try:
         check_shapes(found, weight_shapes(engine), snapshot.name)
     except MeshformerError as error:
+        raise _ShapeError(error) from None
+
+
+@contextlib.contextmanager
+def naming_changes(before: HParams, after: HParams) -> Iterator[None]:
+    """Where stored weights do not fit, says which hparams are not those that they had."""
+    try:
+        yield
+    except _ShapeError as error:
+        old, new = before.values(), after.values()
+        names = [*ARCHITECTURE, *sorted(new.keys() - HParams().names())]
+        names += ["max_length"] * (after.position_encoding == "learned")
+        changes = [
+            f"{n} was {old.get(n)} and is now {new[n]}" for n in names if old.get(n) != new[n]
+        ]
+        cause = "; ".join(changes) or "The vocabulary or the model's code is not the same"
         raise MeshformerError(
-            f"{error}\nKeep the hparams that set these shapes, or train in another folder."
+            f"{error}\n{cause}. Keep the earlier value, or train in another folder."
         ) from None
 
 
@@ -62,6 +84,7 @@ def restore(engine: Engine, snapshot: Snapshot, weights_only: bool = False) -> N
     engine.state = state = TrainingState(snapshot.step, loss_scale=engine.state.loss_scale)
     if weights_only:
         return
+    engine.data_pass = saved.get("data_pass") and DataPass(*saved["data_pass"])
     state.skipped_in_a_row = saved.get("skipped_in_a_row", 0)
     if keeps_optimizer:
         state.updates = saved["updates"]
@@ -81,11 +104,15 @@ def restore_newest(
     if not candidates:
         raise MeshformerError(f"there is no checkpoint in {store.root} yet.")
     for candidate in candidates:
-        complaint = None
+        complaint = failure = None
         try:
             restore(engine, store.open(candidate).snapshot(), weights_only)
         except DamagedCheckpointError as error:
             complaint = str(error)
+        except UnreadableCheckpointError as error:
+            failure = str(error)
+        if failure := next(filter(None, cluster.exchange(failure)), None):
+            raise UnreadableCheckpointError(failure)
         if not (complaint := next(filter(None, cluster.exchange(complaint)), None)):
             return damaged
         if candidate != candidates[-1]:

@@ -6,6 +6,7 @@ import shutil
 from typing import Any
 
 from meshformer import process
+from meshformer.backends import cluster_spec
 from meshformer.checkpoint import (
     CheckpointStore,
     Slice,
@@ -39,12 +40,13 @@ class Saver:
             "optimizer": engine.hparams.optimizer,
             "roles": {spec.name: spec.role for spec in specs},
             "eval_loss": eval_loss,
+            "data_pass": engine.data_pass,
         }
         folder = self._store.partial_folder(state.pop("step"))
         writing = self._thread.submit(write_part, folder, self._cluster.index, slices)
         self._pending = engine.step, state, writing
         # The next update copies what is still being written, so there must be room for it twice.
-        needed = 2 * sum(part.value.nbytes for part in slices) * self._cluster.size
+        needed = 2 * sum(part.value.nbytes for part in slices) * cluster_spec().local_size
         if needed > process.available_memory():
             concurrent.futures.wait([writing])
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from meshformer.config.errors import RunError
 
@@ -44,3 +45,10 @@ class TrainingState:
                 "set clip_grad_norm or, for a bad batch, raise max_skipped_steps, and resume."
             )
         return dataclasses.replace(self, step=self.step + 1, skipped_in_a_row=count + 1)
+
+
+class DataPass(NamedTuple):
+    """The pass over its data that `fit` is in. The steps since the `first_step` are its place."""
+
+    data: int
+    first_step: int

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from meshformer.backends import cluster_spec
 from meshformer.checkpoint import DamagedCheckpointError
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.checkpoint.snapshot import check_shapes
@@ -17,6 +18,7 @@ from meshformer.config.errors import MeshformerError, check_count, suggestion
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.config.problem_hparams import ProblemHParams
+from meshformer.config.schedule import warn_if_short
 from meshformer.data import Vocabulary
 from meshformer.decoding.generation import Generator
 from meshformer.program import Role
@@ -27,7 +29,7 @@ from meshformer.training.batch_sources import open_source, split_off, unpack
 from meshformer.training.callbacks import Callbacks, History, listed
 from meshformer.training.metrics import Logs
 from meshformer.training.reporting import EpochProgress
-from meshformer.training.restoring import assign, check_fit, weight_shapes
+from meshformer.training.restoring import assign, check_fit, naming_changes, weight_shapes
 from meshformer.training.saving import Saver
 
 if TYPE_CHECKING:
@@ -140,12 +142,18 @@ class Trainer:
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
         validation_freq: int | Collection[int] = 1,
+        validation_batch_size: int | None = None,
     ) -> History:
         """Trains as Keras's `fit` does. `batch_size` defaults to `hparams.batch_size`.
 
         `x` and `y` are inputs and targets. Or `x` is a dict of features, a language model's ids,
         or a dataset or generator of batches: `x`, `(x, y)` or `(x, y, sample_weight)`.
         """
+        if cluster_spec().is_evaluator:
+            raise MeshformerError(
+                "TF_CONFIG makes this process the evaluator, which must not train. Let it call "
+                "mf.train(..., schedule='continuous_eval'), or mf.load and evaluate."
+            )
         check_count("epochs", epochs, least=0)
         check_count("initial_epoch", initial_epoch, least=0)
         span, parts = range(initial_epoch, epochs), (x, y, sample_weight)
@@ -162,16 +170,20 @@ class Trainer:
             self.engine, ModeKeys.TRAIN, parts, batch_size, "x", class_weight, shuffle
         )
         source.check_steps("steps_per_epoch", steps_per_epoch, len(span))
-        validate = None
+        validate, held_rows = None, source.rows
+        if validation_batch_size is not None:
+            check_count("validation_batch_size", held_rows := validation_batch_size)
         if held_out:
-            validation = open_source(self.engine, ModeKeys.EVAL, held_out, source.rows, argument)
+            validation = open_source(self.engine, ModeKeys.EVAL, held_out, held_rows, argument)
             validation.check_steps("validation_steps", validation_steps, len(validated))
             validate = functools.partial(validation.take, validation_steps)
 
         self.history, steps = History(), steps_per_epoch or source.length
         called = self._callbacks([*listed(callbacks), self.history], verbose, steps, span)
+        if steps and not self.step:
+            warn_if_short(self.hparams, steps * len(span))
         stretches = (
-            loops.Epoch(number, batches, validate if number in validated else None, True)
+            loops.Epoch(number, batches, validate if number in validated else None, True, held_rows)
             for number, batches in zip(span, source.epochs(steps_per_epoch), strict=False)
         )
         loops.train(self.engine, stretches, called, source.rows)
@@ -186,13 +198,18 @@ class Trainer:
         sample_weight: Any = None,
         steps: int | None = None,
         callbacks: Any = None,
-    ) -> Logs:
-        """The loss and the metrics, in which each example counts once. Takes what `fit` takes."""
+        return_dict: bool = True,
+    ) -> Any:
+        """The loss and the metrics, in which each example counts once. Takes what `fit` takes.
+
+        Without `return_dict` they come as in Keras: a list, or the loss if there is no metric.
+        """
         source = open_source(self.engine, ModeKeys.EVAL, (x, y, sample_weight), batch_size)
         source.check_steps("steps", steps)
         called = self._callbacks(listed(callbacks), verbose, steps or source.length)
         with contextlib.closing(called):
-            return loops.evaluate(self.engine, source.take(steps), called, source.rows)
+            logs = loops.evaluate(self.engine, source.take(steps), called, source.rows)
+        return logs if return_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
 
     def predict(
         self,
@@ -293,10 +310,9 @@ class Trainer:
 
     def check_folder(self, folder: RunFolder) -> None:
         """Refuses a folder whose checkpoints these settings would make unreadable."""
-        if folder.exists():
-            folder.read_settings()
+        stored = folder.read_settings().hparams if folder.exists() else self.hparams
         for step in folder.checkpoints.steps()[-1:]:
-            with contextlib.suppress(DamagedCheckpointError):
+            with contextlib.suppress(DamagedCheckpointError), naming_changes(stored, self.hparams):
                 check_fit(self.engine, folder.checkpoints.open(step).snapshot())
 
     def save(self, path: str | Path) -> None:

@@ -1,6 +1,8 @@
 """Several real processes, on loopback, give the numbers of one."""
 
+import contextlib
 import json
+import shutil
 import subprocess
 
 import numpy as np
@@ -39,6 +41,31 @@ def test_two_workers_from_tf_config(alone, tmp_path):
         assert chief.finish().err.count("Tokenising") <= 1
         assert worker.finish().err == ""
     assert_same_run(tmp_path, alone)
+
+
+def test_workers_that_tensorflow_ranks_out_of_order(tmp_path, cli):
+    """As strings, the tasks are 0, 10, 2. Here they gather, exchange and pass keys round a ring."""
+    sizes = {"max_length": 12, "d_model": 12, "batch_size": 6, "layout": "length:all"}
+    flags = [*training_flags(tmp_path, **sizes), "--train_steps=4"]
+    cli(*flags, "--hparams=mesh_shape=", f"--output_dir={tmp_path}/alone")
+    flags += [
+        "--hparams=mesh_shape=all:3,storage_layout=d_model:all",
+        f"--output_dir={tmp_path}/run",
+    ]
+    with contextlib.ExitStack() as stack:
+        configs = tf_configs(["worker"] * 3, indices=[0, 2, 10])
+        for worker in [stack.enter_context(Process(flags, config)) for config in configs]:
+            worker.finish()
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
+
+
+def test_an_evaluator_evaluates_beside_the_workers_on_a_mesh_that_it_has(alone, tmp_path):
+    folder = shutil.copytree(alone, tmp_path / "run", ignore=shutil.ignore_patterns("metrics*"))
+    flags = *training_flags(tmp_path, mesh_shape="b:1024;all:2"), *STEPS
+    *_, evaluator = tf_configs(["worker", "worker", "evaluator"])
+    with Process([*flags, f"--output_dir={folder}"], evaluator) as process:
+        assert "is too large here" in process.finish().err
+    assert list(metrics(folder, "eval")) == [20] and not metrics(folder, "train")
 
 
 def test_two_local_workers_of_two_devices_train_evaluate_and_decode(alone, tmp_path, cli):

@@ -12,6 +12,7 @@ from meshformer.backends import accelerators, cluster_spec, open_backend, resolv
 from meshformer.backends.cluster_spec import ClusterSpec, read_cluster_spec, slurm_hosts
 from meshformer.backends.tensorflow.cluster import TensorFlowCluster
 from meshformer.program import Target
+from tests.helpers import make_batch, tiny_trainer
 
 
 def spec_of(prefix="", **variables):
@@ -71,6 +72,19 @@ def test_tf_config_puts_the_chief_first():
     config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 1}})
     spec = spec_of(TF_CONFIG=config)
     assert (spec.index, spec.addresses[0], spec.local_index, spec.local_size) == (2, "a:1", 1, 2)
+
+
+def test_an_evaluator_is_no_worker(monkeypatch):
+    cluster = {"worker": {"10": "c:1", "2": "b:1"}, "evaluator": ["e:1"]}
+    worker, evaluator = (
+        spec_of(TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": job, "index": index}}))
+        for job, index in [("worker", 10), ("evaluator", 0)]
+    )
+    assert (worker.index, worker.addresses, worker.is_evaluator) == (1, ("b:1", "c:1"), False)
+    assert (evaluator.size, evaluator.is_evaluator) == (1, True)
+    monkeypatch.setattr("meshformer.training.trainer.cluster_spec", lambda: evaluator)
+    with pytest.raises(mf.MeshformerError, match="evaluator, which must not train"):
+        tiny_trainer().fit(make_batch())
 
 
 @pytest.mark.parametrize(

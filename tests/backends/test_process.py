@@ -50,3 +50,26 @@ def test_visible_gpus_are_used_and_too_few_is_an_error(monkeypatch):
     tf32.assert_called_once_with(False)
     with pytest.raises(mf.MeshformerError, match="needs 8 GPUs here, and TensorFlow sees 2"):
         find_devices({"all": 8}, "simd")
+
+
+@pytest.mark.parametrize(
+    ("line", "mount", "files"),
+    [
+        ("0::/job/step", "", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/job/step",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_memory_is_that_of_the_container_or_the_job(tmp_path, monkeypatch, line, mount, files):
+    (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
+    for group, limit in {"job": "1000", "job/step": "max"}.items():
+        (folder := tmp_path / mount / group).mkdir(parents=True)
+        (folder / files[0]).write_text(limit)
+        (folder / files[1]).write_text("700")
+        (folder / "memory.stat").write_text(f"anon 500\n{files[2]} 200\n")
+    monkeypatch.setattr(process, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(process, "CGROUP_ROOT", tmp_path)
+    assert (process.machine_memory(), process.available_memory()) == (1000, 500)

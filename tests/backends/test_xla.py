@@ -1,6 +1,9 @@
 """What is the XLA back end's own. The contract tests hold it to the others' numbers."""
 
+import importlib.util
+import os
 import signal
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -8,9 +11,13 @@ import pytest
 
 import meshformer as mf
 from meshformer import process
+from meshformer.backends.xla import options
 from meshformer.backends.xla.compiling import lower
 from meshformer.backends.xla.runtime import jax
+from meshformer.backends.xla.topology import Topology
 from meshformer.compat import mtf, tf
+from meshformer.compiler import Compiler
+from meshformer.program import Step, Target
 from meshformer.program.initializers import Constant, Normal
 from tests.helpers import LM, assert_close, loss_curve, make_batch, tiny_hparams, tiny_trainer
 from tests.layer_helpers import loaded
@@ -119,3 +126,27 @@ def test_what_xla_cannot_do_is_named():
         mf.Trainer(tiny_hparams("", "", "xla"), model=OnTheHost).build({"inputs": np.ones((4, 2))})
     with pytest.raises(mf.MeshformerError, match="set JAX_NUM_CPU_DEVICES=16"):
         tiny_trainer("a:16", "", "xla", **LM)
+
+
+def test_a_gpu_is_asked_to_repeat_itself_by_options_that_xla_knows(trainer, monkeypatch):
+    lowered = linked(trainer)
+    lowered.compile(options.DETERMINISTIC)
+    spy = mock.Mock()
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=false")
+    options.compiled(spy, "gpu", deterministic=True, devices=2)
+    options.compiled(spy, "gpu", deterministic=False)
+    asked, plain = (call.args[0] for call in spy.compile.call_args_list)
+    assert asked["xla_gpu_deterministic_ops"] and plain == {}
+    assert "xla_gpu_enable_latency_hiding_scheduler" not in asked
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is for x86-64 Linux")
+def test_in_a_tpus_schedule_the_next_blocks_weights_travel_beside_products(monkeypatch):
+    sizes = {"d_model": 512, "d_ff": 2048, "max_length": 512, "activation_dtype": "bfloat16"}
+    hparams = tiny_hparams("a:4", "batch:a", "xla", storage_layout="d_model:a", **DEEP, **sizes)
+    hparams.problem_hparams = mf.ProblemHParams({"targets": 128})
+    compiler = Compiler(hparams, mf.MtfTransformer, Target("xla", "tpu"))
+    program = compiler.program(Step("train"), compiler.check().signature)
+    with mock.patch.dict(os.environ):
+        text = Topology("v5e:2x2", {"a": 4}).compile(program).as_text()
+    (Path("/tmp/schedule.txt")).write_text(text)

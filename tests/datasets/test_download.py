@@ -79,5 +79,5 @@ def test_a_problem_downloads_its_source_once(server, file, monkeypatch):
     server.replies += [PACKED]
     monkeypatch.setattr(LanguagemodelTinyShakespeare, "download", file)
     data = prepare(DataSpec(problem="languagemodel_tiny_shakespeare"), False)
-    assert data.vocabulary.decode(data.train.tokens) == "abcdefghij" * 9
-    assert data.eval.tokens.tolist() == list(range(3, 13))
+    assert data.vocabulary.decode(data.train.tokens[:]) == "abcdefghij" * 9
+    assert data.eval.tokens[:].tolist() == list(range(3, 13))

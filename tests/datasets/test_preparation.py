@@ -44,8 +44,8 @@ def test_running_text_has_eos_after_each_file_and_its_end_is_held_out(write, cap
     write("books/a.txt", "a" * 18 + "\r\n")
     write("books/b.txt", "b" * 18)
     data = prepare(DataSpec(train_data="books"), has_inputs=False)
-    assert data.train.tokens.tolist() == [99] * 18 + [12, 1] + [100] * 18
-    assert data.eval.tokens.tolist() == [12, 1]
+    assert data.train.tokens[:].tolist() == [99] * 18 + [12, 1] + [100] * 18
+    assert data.eval.tokens[:].tolist() == [12, 1]
     assert "the last 5% of the text is held out" in caplog.text
 
 
@@ -72,8 +72,8 @@ def test_data_is_remade_only_when_its_source_or_vocabulary_changes(write, writes
     before = os.stat("b.txt")
     write("b.txt", "ten")
     os.utime("b.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert BYTES.decode(prepare(spec, False).eval.tokens) == "ten\n"
-    assert BYTES.decode(first.eval.tokens) == "two\n"
+    assert BYTES.decode(prepare(spec, False).eval.tokens[:]) == "ten\n"
+    assert BYTES.decode(first.eval.tokens[:]) == "two\n"
     assert writes[2:] == ["b.txt"]
 
     assert prepare(spec.overridden_by(DataSpec(vocab="chars")), False).vocabulary.size == 10
@@ -85,7 +85,7 @@ def test_a_learned_vocabulary_follows_its_source_unless_one_is_forced(write):
     old = prepare(spec, False).vocabulary
     write("a.txt", "abcd")
     assert prepare(spec, False).vocabulary.size == old.size + 2
-    assert prepare(spec, False, old).train.tokens.tolist() == [4, 5, 2, 2, 3]
+    assert prepare(spec, False, old).train.tokens[:].tolist() == [4, 5, 2, 2, 3]
 
 
 def test_the_fingerprint_depends_on_the_text_and_not_on_the_file(write):

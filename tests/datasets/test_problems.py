@@ -23,14 +23,14 @@ def test_algorithmic_tasks_are_evaluated_on_new_strings(name, step):
 def test_python_docs_are_running_text_even_for_a_model_with_an_encoder():
     data = prepare(DataSpec(problem="languagemodel_python_docs"), has_inputs=True)
     assert not data.has_inputs and len(data.train) > 200_000
-    assert "Assert statements are a convenient way" in data.vocabulary.decode(data.train.tokens)
+    assert "Assert statements are a convenient way" in data.vocabulary.decode(data.train.tokens[:])
 
 
 def test_tiny_shakespeare_has_the_usual_split(shared_data):
     folder = shared_data / "tinyshakespeare"
     data = prepare(DataSpec(problem="languagemodel_tiny_shakespeare", tmp_dir=folder), False)
     assert (len(data.train), len(data.eval), data.vocabulary.size) == (1_003_854, 111_540, 65 + 3)
-    assert min(data.train.tokens.min(), data.eval.tokens.min()) == 3
+    assert min(data.train.tokens[:].min(), data.eval.tokens[:].min()) == 3
 
 
 @pytest.mark.parametrize(

@@ -252,11 +252,12 @@ def test_weights_that_do_not_fit_are_named(folders, tmp_path):
 
 def test_a_real_model_by_its_hub_name():
     import transformers
+    from huggingface_hub import errors, hf_hub_download
 
     name, text = "google-t5/t5-small", "translate English to German: The house is small."
     try:
-        files.fetch(name)
-    except mf.MeshformerError as error:
+        hf_hub_download(name, files.CONFIG_FILE)
+    except errors.LocalEntryNotFoundError as error:
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
     trainer, model = mf.load(name, "max_length=32,batch_size=3"), theirs(name)
     batch, tokenizer = batch_for(model), transformers.AutoTokenizer.from_pretrained(name)

@@ -189,7 +189,10 @@ def test_a_users_packed_and_preprocessed_problems(cli, tmp_path):
         found = [tuple(map(data.vocabulary.decode, x)) for x in (*data.train, *data.eval)]
         assert sorted(found) == sorted((str(n), target) for n in range(40))
     text = prepare(DataSpec("my_text", data_dir=tmp_path / "data", tmp_dir=tmp_path), False)
-    assert [*text.train.tokens, *text.eval.tokens] == [*text.vocabulary.encode("train"), 1] * 40
+    assert [*text.train.tokens[:], *text.eval.tokens[:]] == [
+        *text.vocabulary.encode("train"),
+        1,
+    ] * 40
     with pytest.raises(mf.MeshformerError, match="only mtf_transformer runs here"):
         mf.get_hparams("my_plain_transformer")
 

@@ -89,6 +89,15 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path):
     assert not any(map(is_running, workers))
 
 
+def test_sigterm_with_a_frozen_worker_does_not_claim_to_have_saved(tmp_path):
+    with Process([*endless(tmp_path), "--workers=2", "--worker_timeout=20"]) as process:
+        process.wait_for("step 3 ")
+        os.kill(process.children()[1], signal.SIGSTOP)
+        process.popen.terminate()
+        assert "stopped without saving" in process.finish(1).err
+    assert not list(tmp_path.glob("checkpoints/step-*"))
+
+
 @pytest.mark.parametrize(
     ("fault", "victim", "message"),
     [(signal.SIGKILL, 0, "has died"), (signal.SIGSTOP, 1, "has not answered")],

@@ -56,3 +56,19 @@ def test_a_mistake_is_named_before_anything_is_written(tmp_path, flags, message)
     with pytest.raises(mf.MeshformerError, match=message):
         mf.train(tmp_path / "run", hparams_set="meshformer_lm_tiny", **flags)
     assert not (tmp_path / "run").exists()
+
+
+def test_sigterm_abandons_an_evaluation_and_saves(cli, tmp_path):
+    class Terminates(mf.callbacks.Callback):
+        batches = 0
+
+        def on_test_batch_begin(self, batch, logs):
+            self.batches += 1
+            signal.raise_signal(signal.SIGTERM)
+
+    cli(*training_flags(tmp_path), f"--output_dir={tmp_path}/run", "--train_steps=0")
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM, with step 2 saved"):
+        flags = {"train_steps": 9, "local_eval_frequency": 2}
+        mf.train(tmp_path / "run", **flags, callbacks=(callback := Terminates()))
+    assert (callback.batches, metrics(tmp_path / "run", "eval")) == (1, {})
+    assert mf.load(tmp_path / "run").step == 2

@@ -94,3 +94,28 @@ def test_checkpoints_and_logs_make_a_runs_folder(trainer, tmp_path):
     with pytest.raises(mf.MeshformerError, match="holds a checkpoint of step 6"):
         best.fit(X, Y, callbacks=callbacks)
     assert best.step == 2
+
+
+@pytest.mark.parametrize("module", [mf.callbacks, tf.keras.callbacks], ids=["ours", "keras"])
+@pytest.mark.parametrize(
+    ("name", "epochs"), [("val_accuracy", 4), ("val_auc", 4), ("f1", 4), ("val_mae", 2)]
+)
+def test_early_stopping_knows_which_way_a_metric_improves(trainer, module, name, epochs):
+    class Rises(mf.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            logs[name] = float(epoch)
+
+    callbacks = [Rises(), module.EarlyStopping(name, patience=1)]
+    assert len(trainer.fit(X, Y, epochs=4, callbacks=callbacks, verbose=0).epoch) == epochs
+
+
+def test_keras_arguments_for_the_validation_batch_and_the_form_of_results(trainer):
+    class Counts(mf.callbacks.Callback):
+        def on_test_batch_end(self, batch, logs):
+            self.batches = batch + 1
+
+    counts = Counts()
+    trainer.fit(X, Y, validation_data=(X, Y), validation_batch_size=2, callbacks=counts, verbose=0)
+    assert counts.batches == 4
+    logs = trainer.evaluate(X, Y, return_dict=True)
+    assert trainer.evaluate(X, Y, return_dict=False) == [logs["loss"], logs["mae"]]

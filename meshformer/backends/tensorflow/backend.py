@@ -13,7 +13,9 @@ from meshformer.backends.tensorflow.cluster import join
 from meshformer.backends.tensorflow.devices import find_devices
 from meshformer.backends.tensorflow.variables import TensorFlowVariable
 from meshformer.compat import tf
-from meshformer.config.mesh import Partition
+from meshformer.compiler.meshes.simd import PROCESS_KEYS, grouping
+from meshformer.compiler.probes import Probe, collectives, lower_probe, member_order
+from meshformer.config.mesh import MeshSpec, Partition
 from meshformer.program import Backend, Cluster, Executable, Program, Target, VariableSpec
 
 
@@ -58,20 +60,40 @@ class TensorFlowBackend(Backend):
 
         def run(feed: Mapping[str, Any]) -> dict[str, tf.Tensor]:
             arrays = [np.asarray(feed[feature]) for feature, _, _ in program.signature]
-
-            def call(device: int) -> list[tf.Tensor]:
-                with compat.eagerly(), compat.calling_with(options), tf.device(self._names[device]):
-                    arguments = [tf.constant(x) for x in (np.int32(device), *arrays)]
-                    return compat.call_unchecked(program.code, arguments + handles[device])
-
-            with self._naming_failures():
-                if len(self._callers) == 1:
-                    results = call(self._callers[0])
-                else:
-                    results = _first_result([self._threads.submit(call, d) for d in self._callers])
+            results = self._call(program.code, options, arrays, handles)[0]
             return dict(zip(program.outputs, results, strict=False))
 
         return run
+
+    def _call(
+        self, function: Any, options: Any, arrays: list[np.ndarray], handles: Mapping[int, list]
+    ) -> list[list[tf.Tensor]]:
+        """Each caller's results."""
+
+        def call(device: int) -> list[tf.Tensor]:
+            with compat.eagerly(), compat.calling_with(options), tf.device(self._names[device]):
+                arguments = [tf.constant(x) for x in (np.int32(device), *arrays)]
+                return compat.call_unchecked(function, arguments + handles.get(device, []))
+
+        with self._naming_failures():
+            if len(self._callers) == 1:
+                return [call(self._callers[0])]
+            return _results([self._threads.submit(call, device) for device in self._callers])
+
+    def _run_probe(self, probe: Probe, mesh: MeshSpec, axis: str) -> dict[int, list[np.ndarray]]:
+        function = lower_probe(probe, mesh, self.target, axis)
+        callers = self._call(function, compat.call_options(False), [], {})
+        results = [x.numpy() for own in callers for x in own]
+        each = len(results) // len(self.devices)
+        return {d: results[each * n : each * (n + 1)] for n, d in enumerate(self.devices)}
+
+    def probe(self, mesh: MeshSpec, axis: str) -> dict[int, list[np.ndarray]]:
+        """It first learns the order of each group's members, which later programs rely on."""
+        key = grouping(mesh, self.target, list(mesh.axes).index(axis))
+        if self.target.mesh_impl == "simd" and key not in PROCESS_KEYS.orders:
+            orders = self._run_probe(member_order, mesh, axis).items()
+            PROCESS_KEYS.orders[key] = {d: x.astype(int).tolist() for d, (x,) in orders}
+        return self._run_probe(collectives, mesh, axis)
 
     @contextlib.contextmanager
     def _naming_failures(self) -> Iterator[None]:
@@ -89,7 +111,7 @@ class TensorFlowBackend(Backend):
         return tf.profiler.experimental.Profile(str(folder))
 
 
-def _first_result(calls: list[concurrent.futures.Future[list[tf.Tensor]]]) -> list[tf.Tensor]:
+def _results(calls: list[concurrent.futures.Future[list[tf.Tensor]]]) -> list[list[tf.Tensor]]:
     try:
         done, waiting = concurrent.futures.wait(calls, return_when="FIRST_EXCEPTION")
     except KeyboardInterrupt:
@@ -102,4 +124,4 @@ def _first_result(calls: list[concurrent.futures.Future[list[tf.Tensor]]]) -> li
             # price: no later collective in this process will run.
             compat.eager_context().abort_collective_ops(tf.errors.ABORTED, str(error))
         raise error
-    return calls[0].result()
+    return [call.result() for call in calls]

@@ -51,16 +51,16 @@ class TensorFlowCluster(Cluster):
         self._watchdog.start()
 
     def _task(self, index: int) -> tuple[str, int]:
-        chiefs = int(self._spec.has_chief_job)
-        return ("chief", 0) if index < chiefs else ("worker", index - chiefs)
+        return self._spec.tasks[index] if self._spec.tasks else ("worker", index)
 
     def task_name(self, index: int) -> str:
         return "/job:{}/replica:0/task:{}".format(*self._task(index))
 
     def _serve(self) -> None:
-        jobs: dict[str, list[str]] = {}
+        jobs: dict[str, dict[int, str]] = {}
         for index, address in enumerate(self._spec.addresses):
-            jobs.setdefault(self._task(index)[0], []).append(address)
+            job, task = self._task(index)
+            jobs.setdefault(job, {})[task] = address
         try:
             start_collectives(
                 tf.train.ClusterSpec(jobs), *self._task(self.index), self.task_name(0)

@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 
 from meshformer import process
-from meshformer.backends.cluster_spec import cluster_spec
 from meshformer.backends.xla import internals
 from meshformer.backends.xla.attention.choice import Choice, Chooser
-from meshformer.backends.xla.compiling import feature_types, lower, memory_of
+from meshformer.backends.xla.compiling import feature_types, lower, memory_of, probe_program
 from meshformer.backends.xla.devices import find_mesh
 from meshformer.backends.xla.linking import attention_blocks
 from meshformer.backends.xla.options import compiled
 from meshformer.backends.xla.runtime import jax
 from meshformer.backends.xla.variables import Array, XlaVariable
-from meshformer.config.mesh import Partition
+from meshformer.config.mesh import MeshSpec, Partition
 from meshformer.config.units import in_bytes
 from meshformer.program import Backend, Cluster, Executable, Program, Target, VariableSpec
 from meshformer.program.attention import SEGMENT_FEATURES, count_segments
+from meshformer.program.room import require_room
 
 log = logging.getLogger(__name__)
 
@@ -138,11 +138,12 @@ class XlaBackend(Backend):
         """An accelerator says so itself, but on a CPU the system would kill the process."""
         if self.target.platform != "cpu":
             return
-        sharers = len(self.devices) * cluster_spec().local_size
-        if (needed := memory_of(step)["peak"] * sharers) > (memory := process.machine_memory()):
+        needed = memory_of(step)["peak"]
+        require_room(needed, self.memory, "a step", "Lower batch_size, max_length or d_model")
+        if needed > self.memory:
             log.warning(
-                f"this run may not fit in memory. A step needs {in_bytes(needed)}, and the machine "
-                f"has {in_bytes(memory)}. `meshformer plan --devices=N` looks for a way to fit it."
+                f"this run may not fit in memory. Each device needs {in_bytes(needed)}, and has "
+                f"{in_bytes(self.memory)}. `meshformer plan --devices=N` looks for a way to fit it."
             )
 
     @contextlib.contextmanager
@@ -162,6 +163,12 @@ class XlaBackend(Backend):
                 if "RESOURCE_EXHAUSTED" in str(error):
                     raise MemoryError(str(error).partition("\n")[0]) from error
                 raise
+
+    def probe(self, mesh: MeshSpec, axis: str) -> dict[int, list[np.ndarray]]:
+        with self._running(is_new=True):
+            results = jax.block_until_ready(probe_program(self._mesh, axis)())
+        shards = [{shard.device: shard.data for shard in x.addressable_shards} for x in results]
+        return {n: [np.asarray(x[device]) for x in shards] for n, device in self._local.items()}
 
     def whole(self, name: str) -> np.ndarray:
         if not self._workers:

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from meshformer.backends.xla import internals
-from meshformer.backends.xla.linking import Kernels, as_function
+from meshformer.backends.xla.linking import COLLECTIVES, Kernels, as_function
 from meshformer.backends.xla.runtime import jax
 from meshformer.backends.xla.variables import abstract_array
 from meshformer.config.mesh import Partition
 from meshformer.program import Program
 from meshformer.program.program import by_array
+from meshformer.program.self_check import probe_values
 
 
 def feature_types(program: Program, mesh: Any, rows: Partition | None = None) -> list[Any]:
@@ -64,6 +65,27 @@ def lower(program: Program, mesh: Any, kernels: Kernels, rows: Partition | None 
     with internals.with_64_bits():
         jitted = jax.jit(step, donate_argnums=1, out_shardings=shardings)
         return jitted.lower(kinds, updated, read)
+
+
+def probe_program(mesh: Any, axis: str) -> Any:
+    """The collectives of `self_check`, as the holes of a program are filled."""
+    size = mesh.shape[axis]
+
+    def on_device() -> list[Any]:
+        x = probe_values(jax.lax.axis_index(mesh.axis_names), np.arange(size)).astype(np.float32)
+        return [
+            COLLECTIVES["all_reduce"](x, [axis], "SUM"),
+            COLLECTIVES["all_reduce"](x, [axis], "MAX"),
+            COLLECTIVES["all_gather"](x[:1], axis, 0),
+            COLLECTIVES["reduce_scatter"](x, axis, 0),
+            COLLECTIVES["all_to_all"](x, axis, 0, 0),
+            COLLECTIVES["permute"](x, axis, [(i, (i + 1) % size) for i in range(size)]),
+        ]
+
+    each = jax.sharding.PartitionSpec(mesh.axis_names)
+    return jax.jit(
+        jax.shard_map(on_device, mesh=mesh, in_specs=(), out_specs=each, check_vma=False)
+    )
 
 
 def memory_of(compiled: Any) -> dict[str, int]:

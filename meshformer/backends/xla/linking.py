@@ -17,7 +17,7 @@ lax = jax.lax
 Kernels = Mapping[Block, Choice | None]
 
 _REDUCTIONS = {"SUM": lax.psum, "MAX": lax.pmax, "MIN": lax.pmin}
-_COLLECTIVES: dict[str, Callable[..., Any]] = {
+COLLECTIVES: dict[str, Callable[..., Any]] = {
     "all_reduce": lambda x, over, reduction: _REDUCTIONS[reduction](x, tuple(over)),
     "all_gather": lambda x, over, axis: lax.all_gather(x, over, axis=axis, tiled=True),
     "reduce_scatter": lambda x, over, axis: lax.psum_scatter(
@@ -81,8 +81,8 @@ def _fill(context: Any, hole: Any, kind: str, settings: dict[str, Any], kernels:
     """Replaces one custom call with what JAX lowers in its place."""
 
     def function(*operands: Any) -> Sequence[Any]:
-        if kind in _COLLECTIVES:
-            return [_COLLECTIVES[kind](*operands, **settings)]
+        if kind in COLLECTIVES:
+            return [COLLECTIVES[kind](*operands, **settings)]
         return _attention(kind, kernels[Block(*settings["block"])], *operands)
 
     kinds, readers = [result.type for result in hole.results], []
@@ -95,7 +95,7 @@ def _fill(context: Any, hole: Any, kind: str, settings: dict[str, Any], kernels:
         avals_out=list(map(_abstract, kinds)),
         tokens_out=None,
     )
-    with ir.InsertionPoint(hole), internals.with_64_bits(kind in _COLLECTIVES):
+    with ir.InsertionPoint(hole), internals.with_64_bits(kind in COLLECTIVES):
         values = mlir.lower_fun(function)(inner, *hole.operands)
     for reader in readers:
         reader.results[0].replace_all_uses_with(values[reader.attributes["index"].value])

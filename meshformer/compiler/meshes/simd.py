@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from meshformer.compat import mtf, tf
 from meshformer.compiler.meshes.base import LaidOutTensor, SlicedMesh
 from meshformer.config.mesh import MeshSpec
@@ -32,6 +34,9 @@ class CollectiveKeys:
         self._next_group = 2**24
         self._groups: dict[Hashable, int] = {}
         self.instances = itertools.count(2**24)
+        # By `grouping`, then by local device: the coordinate of each rank in its group. TensorFlow
+        # ranks tasks as strings (0, 1, 10, 2) and GPUs by their links, so the back end asks it.
+        self.orders: dict[Hashable, dict[int, list[int]]] = {}
 
     def groups(self, identity: Hashable, count: int) -> int:
         """The first of `count` keys that are kept for one way of grouping devices."""
@@ -39,6 +44,11 @@ class CollectiveKeys:
             self._groups[identity] = self._next_group
             self._next_group += count
         return self._groups[identity]
+
+
+def grouping(spec: MeshSpec, target: Target, *how: Hashable) -> Hashable:
+    """The same for all meshes that group the same devices in the same way."""
+    return target.platform, tuple(spec.axes.values()), *how
 
 
 # Those of every mesh that runs. A trace that is only looked at counts its own.
@@ -129,9 +139,17 @@ class SimdMesh(SingleProgramMesh):
         self.handles, self._on_gpu, self._keys = handles, target.platform == "gpu", keys
         self._group = functools.cache(self._make_group)
 
-    def _first_key(self, *grouping: Hashable) -> int:
-        identity = self._on_gpu, tuple(self.shape.to_integer_list), *grouping
-        return self._keys.groups(identity, self.size)
+    def _first_key(self, *how: Hashable) -> int:
+        return self._keys.groups(grouping(self.spec, self.target, *how), self.size)
+
+    def _reordered(self, parts: tf.Tensor, mesh_axis: int, by_rank: bool) -> tf.Tensor:
+        """One part for each member of a group, from the order of coordinates or back to it."""
+        orders = self._keys.orders.get(grouping(self.spec, self.target, mesh_axis), {})
+        if all(order == sorted(order) for order in orders.values()):
+            return parts
+        table = np.array(list(orders.values()))
+        table = table if by_rank else table.argsort()
+        return tf.gather(parts, tf.gather(table, self._device - min(orders)))
 
     def _make_group(self, graph: tf.Graph, *axes: int) -> dict[str, Any]:
         """A group is known by its first device. A loop's body is another `graph`."""
@@ -164,7 +182,7 @@ class SimdMesh(SingleProgramMesh):
 
         parts = _carried(gather, tf.expand_dims(x, 0))
         parts.set_shape([self.shape[mesh_axis].size, *x.shape])
-        return parts
+        return self._reordered(parts, mesh_axis, by_rank=False)
 
     def _allconcat(self, x: LaidOut, mesh_axis: int, axis: int) -> LaidOut:
         return self.slicewise(lambda x: _join_parts(self._gathered(x, mesh_axis), axis), x)
@@ -174,8 +192,9 @@ class SimdMesh(SingleProgramMesh):
         parts = _stack_parts(x, self.shape[mesh_axis].size, axis)
         if not self._on_gpu and parts.shape[0] > _LARGEST_CPU_ALL_TO_ALL:
             return self._gathered(parts, mesh_axis)[:, self._coordinates[mesh_axis]]
-        op = tf.raw_ops.CollectiveAllToAllV2
-        return _carried(lambda parts: self._collective(op, parts, [mesh_axis]), parts)
+        op, parts = tf.raw_ops.CollectiveAllToAllV2, self._reordered(parts, mesh_axis, by_rank=True)
+        parts = _carried(lambda parts: self._collective(op, parts, [mesh_axis]), parts)
+        return self._reordered(parts, mesh_axis, by_rank=False)
 
     def _alltoall(self, x: LaidOut, mesh_axis: int, split_axis: int, concat_axis: int) -> LaidOut:
         return self.slicewise(
@@ -187,7 +206,10 @@ class SimdMesh(SingleProgramMesh):
             if not self._on_gpu:
                 return tf.reduce_sum(self._exchanged(x, mesh_axis, split_axis), 0)
             parts = _stack_parts(x, self.shape[mesh_axis].size, split_axis)
-            op = tf.raw_ops.CollectiveReduceScatterV2
+            op, parts = (
+                tf.raw_ops.CollectiveReduceScatterV2,
+                self._reordered(parts, mesh_axis, True),
+            )
             own = self._collective(op, parts, [mesh_axis], merge_op="Add", final_op="Id")
             return tf.reshape(own, parts.shape[1:])
 
@@ -198,7 +220,8 @@ class SimdMesh(SingleProgramMesh):
         steps = {(i - source) % count for i, source in enumerate(sources) if source is not None}
 
         def receive(x: tf.Tensor) -> tf.Tensor:
-            if len(steps) == 1 and 0 not in steps:
+            # TensorFlow's NCCL has no send and receive, and its own broadcast goes by the host.
+            if len(steps) == 1 and 0 not in steps and not self._on_gpu:
                 x = _carried(lambda x: self._rotated(x, mesh_axis, *steps), x)
                 return self._unless_sourceless(x, mesh_axis, sources)
             return self._from_source(self._gathered(x, mesh_axis), mesh_axis, sources)

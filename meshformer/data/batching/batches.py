@@ -7,6 +7,7 @@ import numpy as np
 
 from meshformer.data.batching.packing import PackedRows, rows_in_order
 from meshformer.data.batching.shuffling import random_integer, shuffled
+from meshformer.data.store.checked import CheckedArray
 from meshformer.data.store.splits import PairSplit, Split, TextSplit
 
 Batch = dict[str, np.ndarray]
@@ -46,10 +47,10 @@ class TrainBatches:
                 _put_pairs(batch, row, self._split, pairs)
         return batch
 
-    def _text_row(self, tokens: np.ndarray, index: int, shift: int) -> np.ndarray:
+    def _text_row(self, tokens: CheckedArray, index: int, shift: int) -> np.ndarray:
         """The text is read as a ring, so that the cuts can move and every row is still full."""
         if len(tokens) <= self._max_length:
-            return tokens
+            return tokens[:]
         start = (shift + index * self._max_length) % len(tokens)
         head = tokens[start : start + self._max_length]
         return np.concatenate([head, tokens[: self._max_length - len(head)]])

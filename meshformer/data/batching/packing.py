@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from meshformer.data.store.cache import locked, make_once
+from meshformer.data.store.checked import CheckedArray, write_checksums
 from meshformer.data.store.splits import PairSplit
-from meshformer.data.store.token_files import map_array
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class PackedRows:
     def _open(self, folder: Path, split: PairSplit, max_length: int) -> None:
         with locked(folder.parent):
             make_once(folder, lambda partial: _write_plan(partial, split, max_length))
-            self._pairs = map_array(folder / "pairs.bin", "<i8")
-            self._offsets = map_array(folder / "offsets.bin", "<i8")
+            self._pairs = CheckedArray(folder / "pairs.bin", "<i8")
+            self._offsets = CheckedArray(folder / "offsets.bin", "<i8")
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, row: int) -> list[int]:
-        return self._pairs[self._offsets[row] : self._offsets[row + 1]].tolist()
+        return self._pairs[slice(*self._offsets[row : row + 2].tolist())].tolist()
 
 
 def rows_in_order(split: PairSplit, max_length: int) -> Iterator[list[int]]:
@@ -66,6 +66,8 @@ def _write_plan(folder: Path, split: PairSplit, max_length: int) -> None:
             first = number * _WINDOW
             pairs.write((first + np.concatenate(rows)).astype("<i8").data)
             offsets.write((first + np.cumsum([len(row) for row in rows])).astype("<i8").data)
+    for name in ("pairs.bin", "offsets.bin"):
+        write_checksums(folder / name)
 
 
 def _tight_rows(lengths: np.ndarray, max_length: int) -> Iterator[list[int]]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import local_path
 
 TextSource = str | os.PathLike[str] | IO[bytes]
 
@@ -34,19 +35,26 @@ def read_lines(source: TextSource, encoding: str | None = None) -> Iterator[str]
     Only LF and CRLF end a line (and CR, in a text that has no LF). A form feed or U+2028 is
     text, so it cannot shift one file against another. A stream's lines come as they arrive.
     """
+    for lines in read_line_groups(source, encoding):
+        yield from lines
+
+
+def read_line_groups(source: TextSource, encoding: str | None = None) -> Iterator[list[str]]:
+    """The same lines, in groups of those that can be had without waiting."""
     count, unfinished = 0, ""
     for piece in read_text(source, encoding):
         *lines, unfinished = (unfinished + piece).split("\n")
         count += len(lines)
         # Files that were joined with `cat` keep their byte-order marks.
-        yield from (line.removeprefix("\ufeff") for line in lines)
+        if lines:
+            yield [line.removeprefix("\ufeff") for line in lines]
         if len(unfinished) > MAX_LINE_LENGTH:
             raise MeshformerError(
                 f"{_name_of(source)}, line {count + 1}: it is longer than {MAX_LINE_LENGTH:,} "
                 "characters. Put each example on a line of its own."
             )
     if unfinished:
-        yield unfinished.removeprefix("\ufeff")
+        yield [unfinished.removeprefix("\ufeff")]
 
 
 def read_text(source: TextSource, encoding: str | None = None) -> Iterator[str]:
@@ -57,7 +65,7 @@ def read_text(source: TextSource, encoding: str | None = None) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
             stream = source
             if isinstance(stream, str | os.PathLike):
-                stream = stack.enter_context(open(stream, "rb"))
+                stream = stack.enter_context(open(local_path(os.fspath(stream)), "rb"))
             yield from _with_lf(_decode(_blocks(stream), encoding, name))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise MeshformerError(

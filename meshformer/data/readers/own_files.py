@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.data.problem import DatasetSplit, Problem, Sample
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".tsv", ".csv")
 
+# A path, a glob or a folder, or several.
+Files = str | tuple[str, ...]
 Numbered = Iterator[tuple[int, dict[str, str]]]
 
 
@@ -28,7 +31,15 @@ class MissingFilesError(MeshformerError):
     """A path or a pattern names no file."""
 
 
-def find_files(pattern: str) -> list[Path]:
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def find_files(patterns: Files) -> list[Path]:
+    return [path for pattern in listed(patterns) for path in _matches(pattern)]
+
+
+def _matches(pattern: str) -> list[Path]:
     """The file, the files that match the glob, or the visible files below the folder, sorted."""
     matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     for folder in list(filter(os.path.isdir, matches)):
@@ -57,8 +68,8 @@ def suffix_of(path: Path) -> str:
 class OwnFiles(Problem):
     """One split: `data` alone, or `data` aligned line by line with `targets`."""
 
-    data: str
-    targets: str | None = None
+    data: Files
+    targets: Files | None = None
     has_inputs: bool = True
     input_column: str | None = None
     target_column: str | None = None

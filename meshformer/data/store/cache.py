@@ -5,11 +5,13 @@ import hashlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import sync
+from meshformer.config.locks import holding
 
 
 def user_cache() -> Path:
@@ -23,15 +25,17 @@ def digest(*values: object) -> str:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other processes out of a folder. A read-only one cannot change and needs no lock."""
-    from filelock import FileLock
-
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise MeshformerError(
             f"cannot create {folder}: {error.strerror}. Choose another --data_dir."
         ) from error
-    with FileLock(folder / ".lock") if os.access(folder, os.W_OK) else contextlib.nullcontext():
+    lock = holding(folder, wait=True) if os.access(folder, os.W_OK) else contextlib.nullcontext()
+    with lock as is_alone:
+        # What a killed process left.
+        for partial in folder.glob("*.partial") if is_alone else ():
+            shutil.rmtree(partial, ignore_errors=True)
         yield
 
 
@@ -39,14 +43,15 @@ def make_once(folder: Path, write: Callable[[Path], object]) -> None:
     """Has `write` fill the folder unless it exists. The caller holds the lock of its parent."""
     if folder.is_dir():
         return
-    partial = folder.with_name(f"{folder.name}.partial")
+    partial = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}.partial")
     try:
-        shutil.rmtree(partial, ignore_errors=True)  # What a killed process left.
         partial.mkdir()
         write(partial)
         for path in partial.iterdir():
             sync(path)
-        partial.rename(folder)
+        # Where there are no locks, another process may have been faster.
+        if not folder.is_dir():
+            partial.rename(folder)
         sync(folder.parent)
     except OSError as error:
         if error.filename and not str(error.filename).startswith(str(folder.parent)):

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from meshformer.data.store.cache import digest
+from meshformer.data.store.checked import CheckedArray
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class TextSplit:
 
     name: str
     fingerprint: str
-    tokens: np.ndarray
+    tokens: CheckedArray
     zero_is_padding: bool
 
     def __len__(self) -> int:
@@ -35,10 +36,10 @@ class TextSplit:
     def hold_out(self) -> tuple["TextSplit", "TextSplit"]:
         """The start of the text, and its end."""
         cut = len(self) - max(1, len(self) // HOLD_OUT_PERIOD)
-        return self._part("kept", self.tokens[:cut]), self._part("held out", self.tokens[cut:])
+        return self._part("kept", slice(cut)), self._part("held out", slice(cut, None))
 
-    def _part(self, part: str, tokens: np.ndarray) -> "TextSplit":
-        fingerprint = digest(self.fingerprint, part, HOLD_OUT_PERIOD)
+    def _part(self, part: str, cut: slice) -> "TextSplit":
+        fingerprint, tokens = digest(self.fingerprint, part, HOLD_OUT_PERIOD), self.tokens.part(cut)
         return TextSplit(f"{self.name} ({part})", fingerprint, tokens, self.zero_is_padding)
 
 
@@ -51,8 +52,8 @@ class PairSplit:
 
     name: str
     fingerprint: str
-    tokens: np.ndarray
-    offsets: np.ndarray
+    tokens: CheckedArray
+    offsets: CheckedArray
     folder: Path
     part: Literal["all", "kept", "held out"] = "all"
     _reported_lengths: set[int] = field(default_factory=set, init=False, repr=False)

@@ -10,6 +10,7 @@ import numpy as np
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json, write_json
 from meshformer.data.problem import EncodedProblem
+from meshformer.data.store.checked import CheckedArray, damage, write_checksums
 from meshformer.data.store.source import FORMAT_VERSION, TextSource
 from meshformer.data.store.splits import PairSplit, Split, TextSplit
 from meshformer.data.vocabularies.base import Vocabulary
@@ -34,6 +35,8 @@ def write_split(folder: Path, source: TextSource, vocabulary: Vocabulary) -> Non
             file.write((tokens + ends).astype("<i8").data)
             content.update(ids.data)
             tokens, sequences = tokens + len(ids), sequences + len(ends)
+    for name in ("tokens.bin", "offsets.bin"):
+        write_checksums(folder / name)
     index = {
         "kind": "pairs" if has_inputs else "text",
         "dtype": dtype,
@@ -47,25 +50,17 @@ def write_split(folder: Path, source: TextSource, vocabulary: Vocabulary) -> Non
 def open_split(folder: Path, name: str, vocabulary: Vocabulary) -> Split:
     try:
         index = read_json(folder / "index.json", FORMAT_VERSION)
-        tokens = map_array(folder / "tokens.bin", index["dtype"])
-        offsets = map_array(folder / "offsets.bin", "<i8")
-        if (len(tokens), len(offsets)) != (index["tokens"], index["sequences"] + 1):
-            raise ValueError("its files are not the size that its index gives")
-        if index["kind"] == "pairs":
-            return PairSplit(name, index["sha256"], tokens, offsets, folder)
-        return TextSplit(name, index["sha256"], tokens, zero_is_padding=vocabulary.pad_id == 0)
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        raise MeshformerError(
-            f"the prepared data in {folder} is damaged ({error}). Delete that folder, and it will "
-            "be made again."
-        ) from error
-
-
-def map_array(path: Path, dtype: str) -> np.ndarray:
-    if not path.stat().st_size:
-        return np.empty(0, dtype)
-    # Slices of a plain array are much cheaper than those of an np.memmap.
-    return np.asarray(np.memmap(path, dtype, mode="r"))
+        kind, dtype, sha256 = (index[name] for name in ("kind", "dtype", "sha256"))
+        sizes = index["tokens"], index["sequences"] + 1
+    except (KeyError, TypeError, ValueError) as error:
+        raise damage(folder, error) from error
+    tokens = CheckedArray(folder / "tokens.bin", dtype, sha256)
+    offsets = CheckedArray(folder / "offsets.bin", "<i8")
+    if (len(tokens), len(offsets)) != sizes:
+        raise damage(folder, "its files are not the size that its index gives")
+    if kind == "pairs":
+        return PairSplit(name, sha256, tokens, offsets, folder)
+    return TextSplit(name, sha256, tokens, zero_is_padding=vocabulary.pad_id == 0)
 
 
 def _blocks(source: TextSource, vocabulary: Vocabulary) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -154,7 +154,7 @@ def find_problem(name: str, data_dir: Path) -> Records:
         return T2TProblem(name, data_dir)
     if records.source_files():
         return records
-    hint = suggestion(name, [*PROBLEMS.names(), *registered_names()])
+    hint = suggestion(name, [*PROBLEMS.names(), *registered_names()], "meshformer list")
     if not t2t_shim.folder():
         hint += f"\nTensor2Tensor's problems need its package. {t2t_shim.HOW_TO_INSTALL}"
     raise MeshformerError(f"unknown problem {name!r}. {hint}")

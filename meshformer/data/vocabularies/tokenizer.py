@@ -1,5 +1,6 @@
 """Vocabularies of the tokenizers library: our own byte-level BPE, and those of other models."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
+from meshformer.data.readers.hub import naming_hub_failures
 from meshformer.data.vocabularies.base import Vocabulary
 
 if TYPE_CHECKING:
@@ -89,20 +91,11 @@ class TokenizerVocabulary(Vocabulary):
     def from_hub(cls, name: str) -> "TokenizerVocabulary":
         from huggingface_hub import errors, hf_hub_download
 
-        try:
+        with naming_hub_failures(f"{name} is no local file, and its {TOKENIZER_FILE}"):
             path = hf_hub_download(name, TOKENIZER_FILE)
             for config in _CONFIG_FILES:
-                try:
+                with contextlib.suppress(errors.EntryNotFoundError):
                     hf_hub_download(name, config)
-                except errors.EntryNotFoundError:
-                    continue
-        except Exception as error:  # The hub's HTTP library, and its errors, vary by release.
-            reason = str(error).strip().partition("\n")[0]
-            raise MeshformerError(
-                f"{name} is no local file, and its {TOKENIZER_FILE} cannot be fetched from the "
-                f"Hugging Face hub ({reason}). Check the name and the connection, or give the "
-                "path of a copy."
-            ) from error
         return cls.from_path(path)
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:

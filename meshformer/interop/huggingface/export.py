@@ -9,13 +9,13 @@ import numpy as np
 
 from meshformer.compat import tf
 from meshformer.config.errors import MeshformerError
-from meshformer.config.hparams import HParams
+from meshformer.config.hparams import ARCHITECTURE, HParams
 from meshformer.interop.huggingface.families import FAMILIES
 from meshformer.interop.huggingface.family import Family
 from meshformer.interop.huggingface.files import CONFIG_FILE, write_document, write_tensors
 from meshformer.interop.huggingface.mappings import by_weight
 from meshformer.interop.huggingface.tokenizer import write_tokenizer
-from meshformer.interop.source import ARCHITECTURE, transformer_of
+from meshformer.interop.source import transformer_of
 from meshformer.models.transformer import MtfTransformer
 from meshformer.training.trainer import Trainer
 

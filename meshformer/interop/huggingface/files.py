@@ -10,11 +10,11 @@ from typing import Any
 import ml_dtypes  # noqa: F401  NumPy learns of bfloat16 from it.
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json
+from meshformer.config.files import read_json, write_safetensors
 from meshformer.config.mesh import Region
+from meshformer.data.readers.hub import naming_hub_failures
 from meshformer.interop.huggingface.families import family_named
 
 CONFIG_FILE = "config.json"
@@ -35,14 +35,8 @@ def fetch(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     def download(*patterns: str) -> Path:
-        try:
+        with naming_hub_failures(f"{name} is no folder here, and"):
             return Path(snapshot_download(name, allow_patterns=list(patterns)))
-        except Exception as error:  # The hub's HTTP library, and its errors, vary by release.
-            reason = str(error).strip().partition("\n")[0]
-            raise MeshformerError(
-                f"{name} is no folder here, and cannot be fetched from the Hugging Face hub "
-                f"({reason}). Check the name and the connection, or give the path of a copy."
-            ) from error
 
     config = read_json(download(CONFIG_FILE) / CONFIG_FILE)
     family_named(config.get("model_type")).read(config)
@@ -102,7 +96,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
     total = 0
 
     def flush() -> None:
-        safetensors.numpy.save_file(waiting, folder / str(len(shards)), {"format": "pt"})
+        write_safetensors(folder / str(len(shards)), waiting, format="pt")
         shards.append(list(waiting))
         waiting.clear()
 

@@ -93,6 +93,7 @@ class HuggingFaceSource(ForeignSource):
             if not re.search(family.unused, key)
         }
         self._settle_tables(hparams)
+        hparams.settled()
 
     def _read(self, name: str, region: Region) -> np.ndarray:
         return self._tensors.read(self._keys[name], region)

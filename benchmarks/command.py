@@ -1,0 +1,51 @@
+"""Times `meshformer train` with its input, logging and saves, against the bare step."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import meshformer as mf
+from benchmarks.contest import stepping
+from meshformer.program.stored import Precompiled
+from meshformer.training.callbacks import needs_no_results
+
+
+def write_text(path: Path, vocab_size: int) -> Path:
+    """Its characters, a line end and the special ids make a vocabulary of that size."""
+    count = vocab_size - 4
+    points = 0x10000 + np.random.default_rng(0).permutation(max(20 * count, 300_000)) % count
+    path.write_text("".join(map(chr, points)), encoding="utf-8")
+    return path
+
+
+class _InTurn(mf.callbacks.Callback):
+    """At the last step before each save, the run's clock stops, and a twin takes bare steps."""
+
+    def __init__(self, steps: int, bare_steps: int, precompiled: Precompiled | None) -> None:
+        self._steps, self._bare_steps, self._precompiled = steps, bare_steps, precompiled
+        self.bare, self.whole, self._since = [], [], time.perf_counter()
+
+    def on_train_begin(self, logs: dict) -> None:
+        hparams = self.model.hparams
+        ids = np.random.default_rng(0).integers(3, 99, (hparams.batch_size, hparams.max_length))
+        self._step = stepping(mf.Trainer(hparams, precompiled=self._precompiled), {"targets": ids})
+
+    @needs_no_results
+    def on_train_batch_end(self, batch: int, logs: dict) -> None:
+        if batch == self._steps - 1:
+            self.model.engine.finish_step()
+            self.whole.append((time.perf_counter() - self._since) / self._steps)
+            self.bare.append(np.mean([self._step() for _ in range(self._bare_steps)]))
+            self._since = time.perf_counter()
+
+
+def rates(
+    folder: Path, steps: int, rounds: int, precompiled: bool = False, **flags: Any
+) -> tuple[list[float], list[float]]:
+    """Seconds a step, bare and in the command. A round is one save and the `steps` after it."""
+    timer = _InTurn(steps, min(steps, 100), Precompiled(folder, "") if precompiled else None)
+    flags |= {"train_steps": steps * (rounds + 1), "local_eval_frequency": steps}
+    mf.train(folder, **flags, schedule="train", precompiled=precompiled, callbacks=timer)
+    return timer.bare[1:], timer.whole[1:]

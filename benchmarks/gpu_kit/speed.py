@@ -1,0 +1,128 @@
+"""The kit's races on one GPU. Each part runs in the kit's folder, and prints one table."""
+
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.command import rates
+from benchmarks.contest import Contestant, print_table, race, ratio
+from benchmarks.llama import LLAMAS
+from meshformer.backends.peaks import accelerator_peak
+from meshformer.runs.flags import as_text
+
+ROUNDS = 11
+DECODED_ROWS = 1, 32
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-3}
+PEERS = {"torch.compile": "llama_pytorch", "JAX": "llama_jax"}
+
+
+def _results(contestant: Contestant, name: str) -> list[Any]:
+    return [turn["result"][name] for turn in contestant.warm_up]
+
+
+def _ms(seconds: list[float]) -> str:
+    return f"{1000 * statistics.median(seconds):.1f}"
+
+
+def training(workload: str, device_kind: str) -> None:
+    """One peer at a time stands beside ours, since three would not fit the GPU's memory."""
+    model, rows = LLAMAS[workload], []
+    peak = accelerator_peak(device_kind, model.dtype)
+
+    def row(name: str, contestant: Contestant, seconds: list[float], ours: list[float]) -> list:
+        share = f"{model.flops / statistics.median(seconds) / peak:.1%}" if peak else ""
+        memory = f"{max(_results(contestant, 'peak')) / 1e9:.1f}"
+        losses = " ".join(f"{loss:.4f}" for loss in _results(contestant, "loss"))
+        return [name, _ms(seconds), ratio(seconds, ours), share, memory, losses]
+
+    header = [workload, "ms", "Time ÷ ours", "Share of peak", "Peak GB", "First losses"]
+    try:
+        with Contestant("llama_ours", gpu_share=0.44, workload=workload) as ours:
+            for name, module in PEERS.items():
+                with Contestant(module, gpu_share=0.52, workload=workload) as peer:
+                    losses = _results(ours, "loss"), _results(peer, "loss")
+                    if not np.allclose(*losses, rtol=TOLERANCES[model.dtype], atol=0):
+                        raise SystemExit(f"{name} gives the losses {losses[1]}, not {losses[0]}")
+                    own, theirs = race({"ours": ours, name: peer}, ROUNDS).values()
+                rows += [row("meshformer", ours, own, own), row(name, peer, theirs, own)]
+    finally:
+        print_table(header, rows)
+
+
+def new_tokens(workload: str) -> int:
+    return LLAMAS[workload].decoding_hparams().max_length // 2
+
+
+def decoding(workload: str, device_kind: str) -> None:
+    table, tokens = [], new_tokens(workload)
+    for rows in DECODED_ROWS:
+        options = {"workload": workload, "rows": rows, "tokens": tokens}
+        with (
+            Contestant("llama_ours", gpu_share=0.4, **options) as ours,
+            Contestant("llama_transformers", **options) as peer,
+        ):
+            own, theirs = race({"ours": ours, "theirs": peer}, ROUNDS).values()
+        ids = [np.array(x.warm_up[0]["result"]) for x in (ours, peer)]
+        if ids[0].shape != ids[1].shape:
+            raise SystemExit(f"meshformer has decoded {ids[0].shape} tokens, not {ids[1].shape}")
+        table.append(
+            [rows, _ms(own), _ms(theirs), ratio(theirs, own), f"{np.equal(*ids).mean():.0%}"]
+        )
+    print_table([f"Batch, {tokens} tokens", "Our ms", "transformers'", "Speed-up", "Same"], table)
+
+
+def deterministic(workload: str, device_kind: str) -> None:
+    def ours(hparams: str) -> Contestant:
+        return Contestant("llama_ours", gpu_share=0.4, workload=workload, hparams=hparams)
+
+    with ours("deterministic=true") as first:
+        losses = _results(first, "loss") + [first.turn()["result"]["loss"] for _ in range(20)]
+    with ours("deterministic=true") as second, ours("") as usual:
+        again = _results(second, "loss") + [second.turn()["result"]["loss"] for _ in range(20)]
+        slow, fast = race({"deterministic": second, "usual": usual}, ROUNDS).values()
+    print_table(
+        ["deterministic=true", "ms", "Time ÷ the usual"],
+        [
+            [
+                f"{len(losses)} losses {'repeat' if losses == again else 'DIFFER'}",
+                _ms(slow),
+                ratio(slow, fast),
+            ]
+        ],
+    )
+    if losses != again:
+        raise SystemExit(1)
+
+
+def command_flags(workload: str) -> dict[str, str]:
+    hparams = LLAMAS[workload].hparams()
+    return {
+        "hparams_set": "meshformer_lm_small",
+        "hparams": as_text({name: getattr(hparams, name) for name in hparams.given}),
+        "train_data": f"speed/{workload}.txt",
+        "vocab": "chars",
+    }
+
+
+def command(workload: str, device_kind: str) -> None:
+    steps = 1000 if "cpu" not in device_kind else 10
+    with tempfile.TemporaryDirectory() as name:
+        folder = shutil.copytree(f"speed/{workload}-command", Path(name, "run"))
+        flags = command_flags(workload) | {"data_dir": name, "keep_checkpoint_max": 1}
+        bare, whole = rates(folder, steps, 3, precompiled=True, **flags)
+    header = [f"A save every {steps} steps", "Bare ms", "In the command", "Rate ÷ the bare step's"]
+    print_table(header, [[workload, _ms(bare), _ms(whole), ratio(bare, whole)]])
+
+
+def parts(platform: str) -> dict[str, tuple[Callable[[str, str], None], str]]:
+    """Each one's function and workload. A CPU rehearses with a tiny model."""
+    sizes = ["124m", "0.9b", "long"] if platform == "gpu" else ["tiny"]
+    others = {"decode": decoding, "command": command, "deterministic": deterministic}
+    return {size: (training, size) for size in sizes} | {
+        n: (f, sizes[0]) for n, f in others.items()
+    }

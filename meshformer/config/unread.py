@@ -1,0 +1,93 @@
+"""Hparams that a user has set and that the run will not read, each with the one that counts."""
+
+import logging
+import re
+from typing import Any, cast
+
+from meshformer.config.hparams import HParams
+from meshformer.config.schedule import factors_of, learning_rate
+
+log = logging.getLogger(__name__)
+
+_MODELS = {"mtf_transformer", "mtf_unitransformer", "mtf_bitransformer"}
+_ATTENTION = {"att", "self_att", "local_att", "local_self_att", "enc_att", "compressed_att"}
+_EXPERTS = {"moe", "moe_1d", "hmoe", "moe_2d"}
+# A pattern of names, and the layer types that read them.
+_READ_BY_LAYERS = {
+    "d_ff|relu_dropout.*": {"drd"},
+    "moe_.*": _EXPERTS,
+    "moe_num_experts": {"moe", "moe_1d"},
+    "moe_expert_[xy]|moe_capacity_factor_second_level": {"hmoe", "moe_2d"},
+    "local_attention_.*": {"local_att", "local_self_att"},
+    "compression_factor": {"compressed_att"},
+    "(.*_)?num_(memory_)?heads|(.*_)?shared_kv|d_kv|attention_dropout.*|extra_logit": _ATTENTION,
+}
+_LAYERS = {"drd", "lstm", "none", *_ATTENTION, *_EXPERTS}
+# A pattern of names, the hparam that decides whether they are read, and the values for which.
+_READ_IN_TRAINING = [
+    ("weight_decay", "optimizer", ["AdamW"]),
+    ("optimizer_adam_.*", "optimizer", ["Adam", "AdamW"]),
+    ("optimizer_adafactor_.*", "optimizer", ["Adafactor"]),
+    ("optimizer_adafactor_beta2", "optimizer_adafactor_decay_type", ["Adam"]),
+    ("optimizer_adafactor_memory_exponent", "optimizer_adafactor_decay_type", ["pow"]),
+    ("mixed_precision_.*", "activation_dtype", ["float16"]),
+]
+_READ_BY_THE_MODEL: list[tuple[str, str, list[Any]]] = [
+    ("encoder_.*", "transformer_type", ["encdec", "encoder"]),
+    ("decoder_.*", "transformer_type", ["encdec", "decoder"]),
+    ("rope_theta", "position_encoding", ["rotary"]),
+    ("relative_attention_.*", "position_encoding", ["relative"]),
+    ("noising_.*", "decoder_type", ["denoising"]),
+    ("moe_second_.*", "moe_gating", ["top_2"]),
+    ("scale_shared_logits", "shared_embedding_and_softmax_weights", [True]),
+]
+
+
+def _read_by_the_schedule(hparams: HParams) -> set[str]:
+    read = set()
+
+    class Recorder:
+        def __getattr__(self, name: str) -> Any:
+            read.add(name)
+            return getattr(hparams, name)
+
+    for step in (0, hparams.learning_rate_warmup_steps + 1):
+        learning_rate(cast(HParams, Recorder()), step)
+    return read
+
+
+def _why_not_in_schedule(name: str, hparams: HParams) -> str:
+    factors, schedule = factors_of(hparams), f'"{hparams.learning_rate_schedule}"'
+    if name not in ("learning_rate", "learning_rate_constant"):
+        return f"no factor of learning_rate_schedule, which is {schedule}, reads it"
+    for factor, counts in ("constant", "learning_rate_constant"), ("legacy", "learning_rate"):
+        if factor in factors:
+            return f"under the schedule {schedule}, set {counts}"
+    return "begin learning_rate_schedule with constant*, and set learning_rate_constant"
+
+
+def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
+    stacks = {"encdec": ["encoder", "decoder"]}.get(hparams.transformer_type)
+    stacks = stacks or [hparams.transformer_type]
+    layers = {layer for stack in stacks for layer in getattr(hparams, f"{stack}_layers")}
+    # A user's own model or layer may read any of the model's hparams.
+    is_ours = is_our_model and layers <= _LAYERS
+    if name.startswith("learning_rate") or (name == "hidden_size" and is_ours):
+        if name in _read_by_the_schedule(hparams):
+            return None
+        is_width = name == "hidden_size"
+        return "the model's width is d_model" if is_width else _why_not_in_schedule(name, hparams)
+    for pattern, decider, values in _READ_IN_TRAINING + _READ_BY_THE_MODEL * is_ours:
+        if re.fullmatch(pattern, name) and (value := getattr(hparams, decider)) not in values:
+            return f"{decider} is {value}, and it needs {' or '.join(map(str, values))}"
+    for pattern, readers in _READ_BY_LAYERS.items() if is_ours else ():
+        if re.fullmatch(pattern, name) and not layers & readers:
+            lists = " or ".join(f"{stack}_layers" for stack in stacks)
+            return f"there is no {min(readers, key=lambda x: (len(x), x))} layer in {lists}"
+    return None
+
+
+def warn_of_unread(hparams: HParams, model: str) -> None:
+    for name in hparams.given:
+        if reason := _why_unread(name, hparams, model in _MODELS):
+            log.warning(f"{name} is set, and this run does not read it: {reason}.")

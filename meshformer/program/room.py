@@ -1,0 +1,15 @@
+"""Refuses what needs several times the memory at hand, before anything is allocated."""
+
+from meshformer.config.errors import TooLargeError
+from meshformer.config.units import in_bytes
+
+# Estimates are rough and a machine may swap, so anything below this many times is tried.
+MARGIN = 3
+
+
+def require_room(needed: float, memory: float, what: str, remedy: str) -> None:
+    if needed > MARGIN * memory:
+        raise TooLargeError(
+            f"{what} would take about {in_bytes(needed)} on each device, which has "
+            f"{in_bytes(memory)}. {remedy}; `meshformer plan --devices=N` finds a mesh that fits."
+        )

@@ -1,0 +1,61 @@
+"""Prepared data is checked as it is read."""
+
+import zlib
+from unittest import mock
+
+import pytest
+
+import meshformer as mf
+from meshformer.data import DataSpec, TrainBatches, eval_batches, prepare
+from meshformer.data.store.checked import BLOCK_BYTES
+
+
+def flip(path, place):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.fixture
+def spec(tmp_path):
+    (tmp_path / "pairs.tsv").write_text("".join(f"{n} eggs\t{n} Eier\n" for n in range(9000)))
+    return DataSpec(train_data=tmp_path / "pairs.tsv", data_dir=tmp_path / "data")
+
+
+def test_only_the_blocks_that_are_read_are_checked_and_each_once(spec, tmp_path):
+    prepare(spec, False)
+    flip(next(tmp_path.rglob("tokens.bin")), 2 * BLOCK_BYTES + 5)
+    with mock.patch("zlib.crc32", wraps=zlib.crc32) as crc32:
+        batches = eval_batches(prepare(spec, False).train, 8, 1024)
+        for _ in range(8):
+            next(batches)
+    assert crc32.call_count == 2
+    with pytest.raises(mf.MeshformerError, match=r"damaged \(tokens.bin has changed near byte 131"):
+        next(batches)
+
+
+@pytest.mark.parametrize(
+    "name", ["tokens.bin", "offsets.bin", "rows*/pairs.bin", "rows*/offsets.bin"]
+)
+def test_no_epoch_of_pairs_passes_a_changed_bit(spec, tmp_path, name):
+    def epoch():
+        batches = TrainBatches(prepare(spec, True).train, 100, 1024, seed=0)
+        return [batches.get(step) for step in range(batches.rows_per_epoch // 100 + 1)]
+
+    assert epoch()
+    flip(next(tmp_path.glob(f"data/*/tokens-*/{name}")), 64)
+    with pytest.raises(mf.MeshformerError, match=r"damaged.*Delete that folder"):
+        epoch()
+
+
+def test_data_without_checksums_is_held_to_its_sha256_once(spec, tmp_path):
+    prepare(spec, False)
+    checksums = {path: path.read_bytes() for path in tmp_path.rglob("*.crc32")}
+    for path in checksums:
+        path.unlink()
+    flip(tokens := next(tmp_path.rglob("tokens.bin")), -1)
+    with pytest.raises(mf.MeshformerError, match="does not match its SHA-256"):
+        prepare(spec, False)
+    flip(tokens, -1)
+    prepare(spec, False)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.crc32")} == checksums
