@@ -55,7 +55,10 @@ def tiny_trainer(*mesh, vocab_size=VOCAB_SIZE, seed=0, **values):
 
 def overrides(**values):
     """Tiny hparams as a --hparams string."""
-    text = {n: f"[{','.join(v)}]" if isinstance(v, list) else v for n, v in (TINY | values).items()}
+    values = TINY | values
+    if values.get("transformer_type") == "decoder":
+        del values["encoder_layers"]
+    text = {n: f"[{','.join(v)}]" if isinstance(v, list) else v for n, v in values.items()}
     return ",".join(f"{name}={value}" for name, value in text.items())
 
 

@@ -1,6 +1,5 @@
 """meshformer's Llama from the kit's stored programs, through the public interface."""
 
-
 import jax
 
 from benchmarks.llama import LLAMAS, stored

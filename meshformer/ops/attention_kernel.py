@@ -161,10 +161,12 @@ def _attend_one(
     """One query, as in decoding, where starting each product apart costs more than its work."""
     *batch, heads, _, d_kv = q.shape
     groups, length = [*batch, k.shape[-3], heads // k.shape[-3]], k.shape[-2]
+    dtype, (q, k, v) = v.dtype, map(to_float32, (q, k, v))
     scores = tf.matmul(tf.reshape(q, [*groups, d_kv]), k, transpose_b=True)
     scores = tf.reshape(scores, [*batch, heads, 1, length])
     weights, log_sum = _softmax(scores, bias, queries, keys, pattern)
-    return tf.reshape(tf.matmul(tf.reshape(weights, [*groups, length]), v), q.shape), log_sum
+    y = tf.matmul(tf.reshape(weights, [*groups, length]), v)
+    return tf.cast(tf.reshape(y, q.shape), dtype), log_sum
 
 
 def _repeated(x: tf.Tensor, heads: int) -> tf.Tensor:

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import signal
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -149,4 +148,6 @@ def test_in_a_tpus_schedule_the_next_blocks_weights_travel_beside_products(monke
     program = compiler.program(Step("train"), compiler.check().signature)
     with mock.patch.dict(os.environ):
         text = Topology("v5e:2x2", {"a": 4}).compile(program).as_text()
-    (Path("/tmp/schedule.txt")).write_text(text)
+    fused = [x for x in text.split("\n\n") if x.startswith("%async_collective_fusion")]
+    # Two weights a block, in the forward and in the backward loop.
+    assert sum(" all-gather(" in x and " convolution(" in x for x in fused) >= 4

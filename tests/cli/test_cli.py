@@ -174,7 +174,7 @@ def test_eval_needs_only_the_folder(language_run, cli):
 
 def test_a_loss_that_is_not_finite_stops_the_run(language_run, cli, tmp_path):
     folder = shutil.copytree(language_run[0], tmp_path / "run")
-    flags = "--train_steps=40", "--hparams=optimizer=SGD,learning_rate_constant=1e38"
+    flags = "--train_steps=40", "--hparams=optimizer=SGD,learning_rate_constant=1e35"
     assert "not finite at step 2" in cli("train", f"--output_dir={folder}", *flags, status=1).err
     assert_identical(mf.load(folder).get_weights(), mf.load(language_run[0]).get_weights())
 

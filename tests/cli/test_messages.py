@@ -115,10 +115,9 @@ def test_nor_does_decoded_text_which_a_file_gets_as_it_is(trained, cli, tmp_path
         assert os.read(screen, 100) == b"\\x1b]0;title\\x07\r\n"
 
 
-def test_a_missing_temporary_folder(cli, monkeypatch):
-    monkeypatch.setattr("tempfile._candidate_tempdir_list", lambda: [])
-    monkeypatch.setattr("tempfile.tempdir", None)
-    assert "Set TMPDIR" in cli("eval", "--output_dir=none", "--workers=2", status=2).err
+def test_a_missing_temporary_folder(cli):
+    with mock.patch.multiple("tempfile", _candidate_tempdir_list=list, tempdir=None):
+        assert "Set TMPDIR" in cli("eval", "--output_dir=none", "--workers=2", status=2).err
 
 
 def test_a_plan_can_be_pasted_back_and_the_list_has_the_hparams(cli):

@@ -142,10 +142,10 @@ ACTIVATION_BYTES = 4 * 4 * 8 * 16
         # The count of tokens, the loss, and all gradients together.
         ("batch:all", {("allreduce", 4): 2, ("allreduce", WEIGHT_BYTES): 1}),
         # Each layer both ways, the embedding and the loss's gradient; and no logits, but three
-        # numbers a token.
+        # numbers a token. And the gradients' norm.
         (
             "heads:all;d_ff:all;vocab:all",
-            {("allreduce", ACTIVATION_BYTES): 6, ("allconcat", 4 * 3 * 32): 1},
+            {("allreduce", ACTIVATION_BYTES): 6, ("allconcat", 4 * 3 * 32): 1, ("allreduce", 4): 1},
         ),
         # Keys and values go round once each way, and their gradients go with them and come home.
         (
@@ -173,7 +173,7 @@ def test_stored_weights_are_gathered_for_each_use_and_their_gradients_scattered(
     traffic = traced("all:2", "batch:all", impl, storage_layout="d_model:all").traffic
     kinds = collections.Counter(t.kind for t in traffic)
     # Six weights. The backward pass needs neither the positions nor the embedding again.
-    assert kinds == {"allconcat": 6 + 4, "reduce_scatter": 6, "allreduce": 2}
+    assert kinds == {"allconcat": 6 + 4, "reduce_scatter": 6, "allreduce": 3}
 
 
 def test_the_simd_trace_does_not_grow_with_the_mesh():

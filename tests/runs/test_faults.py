@@ -159,10 +159,10 @@ def test_a_long_run_stays_flat_and_shares_its_folder_only_with_evaluation(tmp_pa
             "--eval_steps=2",
             "--json",
         )
-        process.wait_for("step 5750 ")
+        process.wait_for("step 3750 ")
         later_threads, later_megabytes = resources(process.popen.pid)
     assert later_threads <= threads + 4
-    assert later_megabytes <= megabytes + 8
+    assert later_megabytes <= megabytes + 5
     last = json.loads(beside.out.splitlines()[-1])
     assert last["step"] >= 1000
     assert f"step {last['step']}  eval   loss {last['loss']:.4f}" in process.err

@@ -66,13 +66,13 @@ class Seen:
     """Records which rows each training step gets."""
 
     def __init__(self, trainer, monkeypatch):
-        self.batches, step = [], trainer.engine.train_step
+        self.batches, step = [], trainer.engine.start_step
 
         def recorded(batch, rows):
             self.batches.append([X.tolist().index(row) for row in batch["inputs"].tolist()])
             return step(batch, rows)
 
-        monkeypatch.setattr(trainer.engine, "train_step", recorded)
+        monkeypatch.setattr(trainer.engine, "start_step", recorded)
 
 
 @pytest.mark.parametrize(

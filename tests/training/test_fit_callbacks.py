@@ -31,7 +31,7 @@ def hooks_called(model, base):
 
         return record
 
-    names = [name for name in vars(mf.callbacks.Callback) if name.startswith("on_")]
+    names = [name for name in vars(tf.keras.callbacks.Callback) if name.startswith("on_")]
     recorder = type("Recorder", (base,), {name: hook(name) for name in names})()
     arguments = {"batch_size": 4, "verbose": 0, "callbacks": [recorder]}
     model.fit(X, Y, epochs=2, validation_data=OPPOSITE, **arguments)
