@@ -20,6 +20,8 @@ from meshformer import process
 WARM_UP_TURNS = 3
 # Lets the spinning threads of one contestant fall asleep before the next is timed.
 PAUSE = 0.05
+# So that no library looks for a metadata server.
+_NO_CLOUD = {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
 
 
 def memory(field: str = "VmHWM", pid: int | str = "self") -> float:
@@ -38,7 +40,7 @@ class Contestant:
         self, module: str, tuned: bool = False, gpu_share: float | None = None, **options: Any
     ) -> None:
         share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(gpu_share)} if gpu_share else {}
-        self._environment = os.environ | share
+        self._environment = os.environ | share | _NO_CLOUD
         self._command = [sys.executable, "-m", __spec__.name, json.dumps([module, tuned, options])]
 
     def __enter__(self) -> "Contestant":

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from benchmarks.workloads import BETAS, EPSILON, LEARNING_RATE, WORKLOADS, Workload
 
+jax.config.update("jax_platforms", "cpu")
+
 
 def loss_of(weights, batch, key, model: Workload):
     draws = itertools.count()

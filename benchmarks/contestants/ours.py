@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import meshformer.compat  # noqa: F401  TensorFlow's import is no part of a step's memory.
 from benchmarks.workloads import WORKLOADS, Workload
 from meshformer import Trainer
 

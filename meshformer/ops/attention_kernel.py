@@ -17,7 +17,7 @@ from meshformer.ops.hashing import dropout_factor, fold
 from meshformer.program.target import Tiling
 
 # Causal strips round their keys up to one of this many lengths: each is a kernel to compile.
-KEY_LENGTHS = 8
+KEY_LENGTHS = 16
 # A forbidden score, and the floor of a row's maximum. The gap between them gives a query that may
 # see nothing weights of exactly zero.
 _FORBIDDEN, _FLOOR = -1e30, -1e29
