@@ -26,7 +26,7 @@ setup(
         "mesh-tensorflow==0.1.21",
         "numpy>=1.24",
         "click>=8.2",
-        "filelock>=3.16",
+        "filelock>=3.16",  # For JAX's compilation cache.
         "huggingface_hub>=0.30",
         "ml_dtypes>=0.2",
         "rich>=13.7",

@@ -17,8 +17,9 @@ INTRODUCTION = """# Hparams
 
 `--hparams_set` names a [set](layers.md#sets), and `--hparams` overrides it: `name=value` joined by
 commas, with `;` inside mesh and layout strings, and lists as `decoder_layers=[att,drd]`. An unknown
-name, or a value of the wrong type or range, is an error. The defaults are those of
-`mtf_transformer_base`."""
+name, or a value of the wrong type or range, is an error. One that the run does not read gets a
+warning, which names the one that counts. If the flag repeats, its strings merge and the later wins.
+The defaults are those of `mtf_transformer_base`."""
 HEADER = "\n| Name | Default | Meaning |\n|---|---|---|"
 
 

@@ -10,8 +10,8 @@ Logs = dict[str, float]
 # A step gives each metric as NAME/total and NAME/count.
 _PARTS = ("total", "count")
 _BETTER_IF_HIGHER = re.compile(
-    r"acc|precision|recall|sensitivity|specificity|score|match|similarity|bleu|chrf|rouge"
-    r"|(^|[_/])(auc|auroc|f\d|iou|dice|r2)($|[_/\d])"
+    r"acc|precision|recall|sensitivity|specificity|similarity|bleu|chrf|rouge"
+    r"|(^|[_/])(auc|auroc|match|f\d|iou|dice|r2)($|[_/\d])"
 )
 
 

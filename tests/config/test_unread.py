@@ -32,6 +32,12 @@ def test_an_unread_hparam_is_named_with_the_one_that_counts(name, overrides, adv
     assert message.startswith(f"{overrides.partition('=')[0]} is set") and advice in message
 
 
+def test_in_python_an_assignment_and_an_argument_count_as_set():
+    hparams = mf.hparams.meshformer_demo()
+    hparams.learning_rate = 0.1
+    assert hparams.given == mf.HParams(learning_rate=0.2).given == ["learning_rate"]
+
+
 def test_no_set_of_ours_and_nothing_that_is_read_is_warned_of(caplog):
     for name in HPARAMS.names():
         if HPARAMS.get(name).__module__.startswith("meshformer."):
