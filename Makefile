@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint bench gpu-kit
+.PHONY: demo test test-tpu lint bench gpu-kit
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -35,6 +35,11 @@ lint: .venv/installed-dev
 
 test: lint
 	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
+
+# Apart from `test`, because libtpu is for x86-64 Linux only, and some mirrors do not serve it.
+test-tpu: .venv/installed-dev
+	$(BIN)/pip install --quiet --editable '.[tpu]'
+	$(BIN)/pytest --quiet -k tpus_
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.run

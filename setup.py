@@ -8,7 +8,6 @@ MAPPED = {"meshformer.hparams": "hparams", "meshformer.problems": "problems"}
 JUDGES = ["torch==2.13.0", "transformers"]
 TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff"]
 JAX = ">=0.6.2"
-LIBTPU_RUNS = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 
 setup(
     name="meshformer",
@@ -39,7 +38,7 @@ setup(
         "xla": [f"jax{JAX}"],
         "gpu": [f"jax[cuda12]{JAX}"],
         "tpu": [f"jax[tpu]{JAX}"],
-        "dev": [*TOOLS, *JUDGES, f"jax{JAX}", f"jax[tpu]{JAX}; {LIBTPU_RUNS}"],
+        "dev": [*TOOLS, *JUDGES, f"jax{JAX}"],
         "bench": [f"jax{JAX}", *JUDGES],
         "t2t": ["tensor2tensor==1.15.7"],
     },

@@ -24,3 +24,4 @@ jobs:
           cache: pip
           cache-dependency-path: setup.py
       - run: make test
+      - run: make test-tpu

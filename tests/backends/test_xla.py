@@ -139,7 +139,7 @@ def test_a_gpu_is_asked_to_repeat_itself_by_options_that_xla_knows(trainer, monk
     assert "xla_gpu_enable_latency_hiding_scheduler" not in asked
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is for x86-64 Linux")
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="`make test-tpu` runs it")
 def test_in_a_tpus_schedule_the_next_blocks_weights_travel_beside_products(monkeypatch):
     sizes = {"d_model": 512, "d_ff": 2048, "max_length": 512, "activation_dtype": "bfloat16"}
     hparams = tiny_hparams("a:4", "batch:a", "xla", storage_layout="d_model:a", **DEEP, **sizes)

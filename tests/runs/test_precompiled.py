@@ -201,7 +201,7 @@ def test_tensorflow_needs_no_jax_and_xla_says_how_to_get_it(tmp_path):
     assert "pip install '.[gpu]'" in result.stderr
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is for x86-64 Linux")
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="`make test-tpu` runs it")
 @pytest.mark.parametrize(
     ("layers", "layout"),
     [
