@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -11,6 +12,10 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "13"
 # Tiny models spend their time compiling, and this halves it.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ.pop("TF_CONFIG", None)
+# Else each process that a test starts would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Graphs are many small objects that live long, and the collector would go over them all the time.
+gc.set_threshold(100_000)
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 _cache = tempfile.TemporaryDirectory(prefix="meshformer-tests-")
 os.environ["XDG_CACHE_HOME"] = _cache.name

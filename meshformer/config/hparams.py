@@ -258,7 +258,9 @@ class HParams(Options):
 
     def __post_init__(self) -> None:
         fields: list[Any] = [field for field in dataclasses.fields(self) if field.metadata]
-        self._given = frozenset(x.name for x in fields if getattr(self, x.name) != x.default_factory())
+        self._given = frozenset(
+            x.name for x in fields if getattr(self, x.name) != x.default_factory()
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

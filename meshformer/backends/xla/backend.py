@@ -14,9 +14,10 @@ import numpy as np
 from meshformer import process
 from meshformer.backends.xla import internals
 from meshformer.backends.xla.attention.choice import Choice, Chooser
+from meshformer.backends.xla.collectives import uses_gloo, widen_sockets
 from meshformer.backends.xla.compiling import feature_types, lower, memory_of, probe_program
 from meshformer.backends.xla.devices import find_mesh
-from meshformer.backends.xla.linking import attention_blocks
+from meshformer.backends.xla.linking import attention_blocks, collective_axes
 from meshformer.backends.xla.options import compiled
 from meshformer.backends.xla.runtime import jax
 from meshformer.backends.xla.variables import Array, XlaVariable
@@ -99,6 +100,9 @@ class XlaBackend(Backend):
 
         if not counts_segments:
             for_segments(None)
+        for axes in collective_axes(program.code) if uses_gloo() else ():
+            with self._running(is_new=True):
+                widen_sockets(self._mesh, axes)
         with self.naming_failures():
             # Array by array, so that the host holds only one at a time.
             for name in sorted(program.variables, key=lambda name: program.variables[name].array):
@@ -149,7 +153,7 @@ class XlaBackend(Backend):
     @contextlib.contextmanager
     def _running(self, is_new: bool) -> Iterator[bool]:
         """Says whether to wait inside: Gloo greets on standard output when workers first meet."""
-        greets = is_new and bool(self._workers) and self.target.platform == "cpu"
+        greets = is_new and uses_gloo()
         quiet = process.discarding_output() if greets else contextlib.nullcontext()
         with self.naming_failures(), internals.with_64_bits(), quiet:
             yield greets

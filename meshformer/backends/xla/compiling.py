@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from meshformer.backends.xla import internals
-from meshformer.backends.xla.linking import COLLECTIVES, Kernels, as_function
+from meshformer.backends.xla.collectives import COLLECTIVES
+from meshformer.backends.xla.linking import Kernels, as_function
 from meshformer.backends.xla.runtime import jax
 from meshformer.backends.xla.variables import abstract_array
 from meshformer.config.mesh import Partition

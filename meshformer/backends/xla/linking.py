@@ -9,23 +9,13 @@ import numpy as np
 from meshformer.backends.xla import internals
 from meshformer.backends.xla.attention.base import Segments
 from meshformer.backends.xla.attention.choice import Choice
+from meshformer.backends.xla.collectives import COLLECTIVES
 from meshformer.backends.xla.runtime import Primitive, ir, jax, mlir
 from meshformer.program.attention import Block
 from meshformer.program.program import HOLE_PREFIX
 
-lax = jax.lax
 Kernels = Mapping[Block, Choice | None]
 
-_REDUCTIONS = {"SUM": lax.psum, "MAX": lax.pmax, "MIN": lax.pmin}
-COLLECTIVES: dict[str, Callable[..., Any]] = {
-    "all_reduce": lambda x, over, reduction: _REDUCTIONS[reduction](x, tuple(over)),
-    "all_gather": lambda x, over, axis: lax.all_gather(x, over, axis=axis, tiled=True),
-    "reduce_scatter": lambda x, over, axis: lax.psum_scatter(
-        x, over, scatter_dimension=axis, tiled=True
-    ),
-    "all_to_all": lambda x, over, split, concat: lax.all_to_all(x, over, split, concat, tiled=True),
-    "permute": lambda x, over, pairs: lax.ppermute(x, over, list(map(tuple, pairs))),
-}
 _PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}
 
@@ -57,14 +47,23 @@ def _operations(module: Any) -> list[Any]:
     return found
 
 
+def _settings(text: str) -> list[dict[str, Any]]:
+    with mlir.make_ir_context():
+        module = ir.Module.parse(text)
+        return [settings for _, settings in filter(None, map(_described, _operations(module)))]
+
+
 def attention_blocks(text: str) -> list[Block]:
     """Those for which a program has holes."""
     if f"{HOLE_PREFIX}attention" not in text:
         return []
-    with mlir.make_ir_context():
-        module = ir.Module.parse(text)
-        holes = list(filter(None, map(_described, _operations(module))))
-    return list(dict.fromkeys(Block(*x["block"]) for _, x in holes if "block" in x))
+    return list(dict.fromkeys(Block(*x["block"]) for x in _settings(text) if "block" in x))
+
+
+def collective_axes(text: str) -> list[tuple[str, ...]]:
+    """The sets of mesh axes along which a program communicates."""
+    found = (x["over"] for x in _settings(text) if "over" in x)
+    return sorted({(over,) if isinstance(over, str) else tuple(over) for over in found})
 
 
 def _attention(kind: str, choice: Choice | None, *operands: Any) -> Sequence[Any]:
