@@ -1,7 +1,7 @@
 """Tracing and compiling for XLA as the model and the mesh grow: python -m benchmarks.compiling.
 
 Each time is from the hparams to an executable training step, with no cache. With libtpu installed,
-the mesh grows on a TPU topology, whose compiler runs here.
+the TPU's compiler is timed too.
 """
 
 import importlib.util
@@ -42,7 +42,11 @@ def compiling(blocks: int, mesh_shape: str, topology: str | None = None) -> Call
 def main() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     small = "batch:2;model:2"
-    pairs = {"CPU, 32 blocks ÷ 4": [(32, small), (4, small)]}
+    # The largest mesh first, since JAX makes its devices once.
+    pairs = {
+        "CPU, 256 devices ÷ 4": [(4, "batch:128;model:2"), (4, small)],
+        "CPU, 32 blocks ÷ 4": [(32, small), (4, small)],
+    }
     if importlib.util.find_spec("libtpu"):
         base = 4, small, "v5e:2x2"
         pairs["TPU, 32 blocks ÷ 4"] = [(32, small, "v5e:2x2"), base]

@@ -10,7 +10,7 @@ from benchmarks.workloads import BOTH_WAYS, DATA_PARALLEL, MODEL_PARALLEL, WORKL
 LIMIT_FLOPS = 2 * 2048**3
 # Our layouts for each workload. Everything is compared with the first.
 LAYOUTS = {
-    "small": [DATA_PARALLEL, MODEL_PARALLEL, BOTH_WAYS],
+    "small": [DATA_PARALLEL, MODEL_PARALLEL, BOTH_WAYS, f"{DATA_PARALLEL},mesh_impl=xla"],
     "translation": [DATA_PARALLEL],
     "wide": [MODEL_PARALLEL, DATA_PARALLEL],
     "long": [MODEL_PARALLEL],

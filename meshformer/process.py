@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import math
 import os
 import platform
@@ -50,13 +51,13 @@ def importing_tensorflow() -> Iterator[None]:
     """Sets what TensorFlow reads as it loads, and holds back its banner unless loading fails."""
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
-        with _postponing("keras", "jax"):
+        with _loading_quickly():
             yield
         return
     # The banner is written before the log level is read, straight to the descriptor.
     with tempfile.TemporaryFile() as held:
         try:
-            with _redirected(2, held), _postponing("keras", "jax"):
+            with _redirected(2, held), _loading_quickly():
                 yield
         except BaseException:
             held.seek(0)
@@ -65,13 +66,17 @@ def importing_tensorflow() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _postponing(*modules: str) -> Iterator[None]:
-    """TensorFlow tries these as it loads, which takes seconds. They still load when asked for."""
-    hidden = set(modules) - sys.modules.keys()
+def _loading_quickly() -> Iterator[None]:
+    """TensorFlow tries Keras and JAX as it loads, which takes seconds, and the garbage collector
+    would add another. Both packages still load when asked for."""
+    hidden, collects = {"keras", "jax"} - sys.modules.keys(), gc.isenabled()
     sys.modules.update(cast(Any, dict.fromkeys(hidden)))
+    gc.disable()
     try:
         yield
     finally:
+        if collects:
+            gc.enable()
         for name in hidden:
             del sys.modules[name]
 

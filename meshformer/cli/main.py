@@ -1,5 +1,6 @@
 """The `meshformer` program: finds the command, sets up logging, and turns errors into messages."""
 
+import gc
 import importlib
 import logging
 import os
@@ -111,6 +112,8 @@ def main(*command: str) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    # Python would go over all of TensorFlow's objects as it exits.
+    gc.freeze()
     sys.exit(status)
 
 

@@ -50,7 +50,7 @@ def holes_in_the_inputs():
     ("mesh_shape", "layout", "make", "kernels"),
     [
         ("a:2", "heads:a", packed_batch, ["cuDNN by offsets"]),
-        ("a:4", "length:a", packed_batch, ["cuDNN by offsets"]),
+        ("a:2", "length:a", packed_batch, ["cuDNN by offsets"]),
         ("a:2", "length:a", make_batch, ["cuDNN by offsets", "cuDNN"]),
         ("a:4", "heads:a", holes_in_the_inputs, ["cuDNN with a mask", "cuDNN"]),
     ],

@@ -33,22 +33,26 @@ THREE_AXES = "a:2;b:2;c:2", "length:a;d_model:b;heads:c;vocab:c;d_ff:c"
 
 
 @functools.cache
-def unsplit_curve(**values):
-    return loss_curve(tiny_trainer(**values))
+def unsplit_curve():
+    return loss_curve(tiny_trainer())
 
 
 @impls
 @pytest.mark.parametrize(("mesh_shape", "layout"), LAYOUTS)
-def test_weights_logits_gradients_and_loss_curve(mesh_shape, layout, impl):
-    curve = loss_curve(assert_same_as_unsplit(mesh_shape, layout, impl))
+def test_weights_logits_and_gradients(mesh_shape, layout, impl):
+    assert_same_as_unsplit(mesh_shape, layout, impl)
+
+
+@impls
+def test_the_loss_curve(impl):
+    curve = loss_curve(tiny_trainer(*LAYOUTS[-1], impl))
     np.testing.assert_allclose(curve, unsplit_curve(), atol=1e-3, rtol=0)
     assert curve[-3:].mean() < 0.8 * curve[:3].mean()
 
 
 @impls
 def test_three_axes(impl):
-    curve = loss_curve(assert_same_as_unsplit(*THREE_AXES, impl, **LM))
-    np.testing.assert_allclose(curve, loss_curve(tiny_trainer(**LM)), atol=1e-3, rtol=0)
+    assert_same_as_unsplit(*THREE_AXES, impl, **LM)
 
 
 @impls

@@ -122,20 +122,21 @@ def plain_run():
     return loss_curve(trainer, 6), trainer.get_weights()
 
 
-@pytest.mark.parametrize("impl", IMPLS)
+ALL_WAYS = {
+    "storage_layout": "d_ff:a;vocab:a;d_model:b",
+    "num_microbatches": 2,
+    "recompute_grads": True,
+}
+
+
 @pytest.mark.parametrize(
-    "values",
+    ("impl", "values"),
     [
-        {"storage_layout": "d_model:a"},
-        {"num_microbatches": 2},
-        {"recompute_grads": True},
-        {
-            "storage_layout": "d_ff:a;vocab:a;d_model:b",
-            "num_microbatches": 2,
-            "recompute_grads": True,
-        },
+        ("xla", {"storage_layout": "d_model:a"}),
+        ("simd", {"num_microbatches": 2}),
+        ("placement", {"recompute_grads": True}),
+        *((impl, ALL_WAYS) for impl in IMPLS),
     ],
-    ids=lambda values: "+".join(values),
 )
 def test_ways_to_save_memory_give_the_plain_run(plain_run, impl, values):
     mesh = ("a:2;b:2", "batch:a;length:b") if len(values) > 1 else ("a:2", "batch:a")

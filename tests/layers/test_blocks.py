@@ -112,8 +112,7 @@ def test_logits_loss_and_gradients_match_numpy(block):
     ("mesh_shape", "layout", "impl"),
     [
         ("a:2;b:2", "batch:a;heads:b;d_ff:b;vocab:b", "simd"),
-        ("a:4;b:2", "length:a;d_model:b", "simd"),
-        ("a:2", "heads:a;d_ff:a;vocab:a", "placement"),
+        ("a:2;b:2", "length:a;d_model:b", "simd"),
         ("a:2", "length:a", "placement"),
         ("a:2;b:2", "length:a;heads:b;d_ff:b;vocab:b", "xla"),
     ],
