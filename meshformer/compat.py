@@ -28,7 +28,8 @@ with importing_tensorflow():
     if not hasattr(_ops, "register_tensor_conversion_function"):
         _ops.register_tensor_conversion_function = tf.register_tensor_conversion_function
 
-    import mesh_tensorflow as mtf
+# Outside that block, which hides Keras: before TensorFlow 2.16, this import needs it.
+import mesh_tensorflow as mtf
 
 __all__ = ["mtf", "tf", "tf1"]
 
