@@ -10,7 +10,9 @@ import pytest
 
 import meshformer as mf
 from meshformer import process
+from meshformer.backends.cluster_spec import ClusterSpec
 from meshformer.backends.xla import options
+from meshformer.backends.xla.cluster import XlaCluster
 from meshformer.backends.xla.compiling import lower
 from meshformer.backends.xla.runtime import jax
 from meshformer.backends.xla.topology import Topology
@@ -151,3 +153,9 @@ def test_in_a_tpus_schedule_the_next_blocks_weights_travel_beside_products(monke
     fused = [x for x in text.split("\n\n") if x.startswith("%async_collective_fusion")]
     # Two weights a block, in the forward and in the backward loop.
     assert sum(" all-gather(" in x and " convolution(" in x for x in fused) >= 4
+
+
+def test_workers_refuse_a_jax_that_would_take_sigterm(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 8, 1))
+    with pytest.raises(mf.MeshformerError, match=r"Several workers need JAX 0\.8\.2 or later"):
+        XlaCluster(ClusterSpec(size=2))

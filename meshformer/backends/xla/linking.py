@@ -94,8 +94,12 @@ def _fill(context: Any, hole: Any, kind: str, settings: dict[str, Any], kernels:
         avals_out=list(map(_abstract, kinds)),
         tokens_out=None,
     )
-    with ir.InsertionPoint(hole), internals.with_64_bits(kind in COLLECTIVES):
+    # Some versions of JAX append to the block, wherever in it the insertion point is.
+    scratch = ir.Module.create()
+    with ir.InsertionPoint(scratch.body), internals.with_64_bits(kind in COLLECTIVES):
         values = mlir.lower_fun(function)(inner, *hole.operands)
+    for op in list(scratch.body.operations):
+        op.move_before(hole)
     for reader in readers:
         reader.results[0].replace_all_uses_with(values[reader.attributes["index"].value])
         reader.erase()
