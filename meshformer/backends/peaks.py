@@ -1,12 +1,13 @@
 """The fastest rate of matrix products that devices reach, in FLOP/s."""
 
-import functools
-import math
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from meshformer import process
+from meshformer.backends import cluster_spec
+from meshformer.program import Backend
 
 # The makers' dense TFLOP/s in half precision and in float32, by part of a device's name. The
 # first match counts. A TPU takes six passes over a float32 product.
@@ -28,6 +29,7 @@ _TERAFLOPS = {
     "TPU v5": (459, 459 / 6),
     "TPU v6 lite": (918, 918 / 6),
 }
+_cpu_peaks: dict[type[Backend], float] = {}
 
 
 def accelerator_peak(device_kind: str, dtype: str) -> float | None:
@@ -36,16 +38,23 @@ def accelerator_peak(device_kind: str, dtype: str) -> float | None:
     return rates and 1e12 * rates[dtype == "float32"]
 
 
-@functools.cache
-def cpu_peak() -> float:
-    """Of this machine in float32, by timing one large product."""
-    side = min(4096, 512 * math.ceil(math.sqrt(process.cores())))
-    x = np.ones((side, side), np.float32)
-    return 2 * side**3 / min(timeit.repeat(lambda: x @ x, number=1, repeat=4))
+def _cpu_peak(backend: Backend) -> float:
+    """Of this machine in float32, from a product on each core at once. They are the back end's
+    own products, since NumPy's reach only half their rate on some CPUs."""
+    if type(backend) not in _cpu_peaks:
+        side, cores = 1024, process.cores()
+        square = backend.squaring(np.ones((side, side), np.float32))
+        with ThreadPoolExecutor(cores) as pool:
+            times = timeit.repeat(
+                lambda: list(pool.map(lambda _: square(), range(cores))), number=1, repeat=8
+            )
+        _cpu_peaks[type(backend)] = cores * 2 * side**3 / min(times)
+    return _cpu_peaks[type(backend)]
 
 
-def mesh_peak(device_kind: str, devices: int, machines: float, dtype: str) -> float | None:
-    if "CPU" in device_kind:
-        return machines * cpu_peak() if dtype == "float32" else None
-    peak = accelerator_peak(device_kind, dtype)
-    return peak and devices * peak
+def mesh_peak(backend: Backend, dtype: str) -> float | None:
+    spec = cluster_spec()
+    if "CPU" in backend.device_kind:
+        return spec.size / spec.local_size * _cpu_peak(backend) if dtype == "float32" else None
+    peak = accelerator_peak(backend.device_kind, dtype)
+    return peak and len(backend.devices) * spec.size * peak

@@ -98,6 +98,10 @@ class Backend(abc.ABC):
     def probe(self, mesh: MeshSpec, axis: str) -> dict[int, list[np.ndarray]]:
         """What each local device gets from the collectives of `self_check`, along an axis."""
 
+    @abc.abstractmethod
+    def squaring(self, matrix: np.ndarray) -> Callable[[], object]:
+        """What multiplies the matrix by itself on a local device, and waits for the result."""
+
     def declare(self, specs: Mapping[str, VariableSpec]) -> None:
         require_same_shapes(specs, {name: x.spec for name, x in self.variables.items()})
         weights = sum(spec.slice_bytes for spec in specs.values() if spec.role.defines_model)

@@ -12,7 +12,6 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from meshformer.backends import cluster_spec
 from meshformer.backends.peaks import mesh_peak
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.files import local_path
@@ -58,10 +57,8 @@ class Reporter(Callback):
             self._restart(self._until)
 
     def on_train_begin(self, logs: Logs) -> None:
-        backend, spec = self.model.backend, cluster_spec()
-        if backend.cluster.is_chief:
-            devices, dtype = len(backend.devices) * spec.size, self.model.hparams.activation_dtype
-            self._peak = mesh_peak(backend.device_kind, devices, spec.size / spec.local_size, dtype)
+        if self.model.backend.cluster.is_chief:
+            self._peak = mesh_peak(self.model.backend, self.model.hparams.activation_dtype)
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
         self._restart(time.perf_counter())

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,15 @@ class TensorFlowBackend(Backend):
             results = self._call(program.code, options, arrays, handles)[0]
             return dict(zip(program.outputs, results, strict=False))
 
+        return run
+
+    def squaring(self, matrix: np.ndarray) -> Callable[[], object]:
+        def run() -> tf.Tensor:
+            with compat.eagerly(), tf.device(self._names[self.devices[0]]):
+                return tf.matmul(x, x)
+
+        with compat.eagerly():
+            x = tf.constant(matrix)
         return run
 
     def _call(

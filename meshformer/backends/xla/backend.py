@@ -5,7 +5,7 @@ import functools
 import importlib
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,10 @@ class XlaBackend(Backend):
         array = self._arrays.get(spec.array) or Array(spec, self._mesh, self._local)
         self._arrays[spec.array] = array
         return XlaVariable(spec, array, self.devices, self.seed)
+
+    def squaring(self, matrix: np.ndarray) -> Callable[[], object]:
+        x = jax.device_put(matrix, self._local[self.devices[0]])
+        return lambda: (x @ x).block_until_ready()
 
     def _executable(self, program: Program, rows: Partition | None) -> Executable:
         rows = rows if self._workers else None
