@@ -26,7 +26,7 @@ demo: .venv/installed
 		--output_dir=$(DEMO) --local_eval_frequency=200
 	@echo 'A sample, from the prompt "The ":'
 	@printf 'The '; echo 'The ' | $(BIN)/meshformer decode --output_dir=$(DEMO) \
-		--decode_hparams=extra_length=120 2>/dev/null
+		--decode_hparams=extra_length=120 --line_ends=real 2>/dev/null
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

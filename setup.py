@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 MAPPED = {"meshformer.hparams": "hparams", "meshformer.problems": "problems"}
 # What the tests and the benchmarks compare against. Neither is needed at run time.
 JUDGES = ["torch==2.13.0", "transformers"]
-TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff"]
+TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", "types-PyYAML"]
 JAX = ">=0.6.2"
 
 setup(
@@ -26,8 +26,14 @@ setup(
         "numpy>=1.24",
         "click>=8.2",
         "filelock>=3.16",  # For JAX's compilation cache.
+        "filetype>=1.2",
         "huggingface_hub>=0.30",
+        "jinja2>=3.1.6",  # Earlier sandboxes can be left.
+        "loky>=3.5",
         "ml_dtypes>=0.2",
+        "pooch>=1.8",
+        "pyarrow>=20",
+        "PyYAML>=6",
         "rich>=13.7",
         "sacrebleu>=2.4",
         "safetensors>=0.5",

@@ -16,7 +16,7 @@ from meshformer.config.hparams import HParams
 from meshformer.config.locks import holding
 from meshformer.config.problem_hparams import ProblemHParams
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -24,6 +24,7 @@ class RunSettings:
     """All that is needed, beside a checkpoint and the vocabulary, to make the trainer again.
 
     `features` has the shape of a row and the type of each feature, `data` the data flags.
+    `data_reading` is the version of the readers with which the run began.
     """
 
     hparams: HParams
@@ -35,6 +36,7 @@ class RunSettings:
     data_fingerprint: str | None = None
     usr_dir: str | None = None
     keep_checkpoint_max: int = 20
+    data_reading: int = 1
 
 
 def json_line(record: Mapping[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """meshformer datagen"""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import click
@@ -13,14 +12,8 @@ from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.config.registry import HPARAMS
 from meshformer.data import DataSpec, prepare
 from meshformer.data.preparation import describe
-from meshformer.data.readers.own_files import (
-    JSON_SUFFIXES,
-    TABLE_SUFFIXES,
-    MissingFilesError,
-    find_files,
-    listed,
-    suffix_of,
-)
+from meshformer.data.readers.files import MissingFilesError
+from meshformer.data.readers.own_files import OwnFiles
 
 
 @click.command("datagen", cls=T2TCommand)
@@ -29,7 +22,7 @@ from meshformer.data.readers.own_files import (
     "--hparams_set",
     metavar="NAME",
     help="The set that will train on it, which says whether files hold text or pairs. "
-    "Without it, their suffix does.",
+    "Without it, the files do.",
 )
 @usr_dir_flag
 @json_flag
@@ -45,10 +38,13 @@ def command(hparams_set: str | None, as_json: bool, **flags: Any) -> None:
             "train": prepared.train.counts(),
             "eval": prepared.eval.counts(),
             "fingerprint": prepared.fingerprint,
+            **prepared.held,
         }
         say(json.dumps(report))
     else:
         say(f"vocabulary  {data.vocab_or_default}, {vocabulary.size:,} ids")
+        if (documents := prepared.held.get("documents", 0)) > 1:
+            say(f"documents   {documents:,}")
         say(f"train       {describe(prepared.train)}")
         say(f"eval        {describe(prepared.eval)}")
 
@@ -58,10 +54,10 @@ def _has_inputs(data: DataSpec, hparams_set: str | None) -> bool:
         return bool(HPARAMS.get(hparams_set)().transformer_type != "decoder")
     if data.has_inputs is not None:
         return data.has_inputs
-    if data.target_column or not data.train_data:
+    if data.target_column or data.target_template or not data.train_data:
         return False
+    pairs, texts = (data.sources(has_inputs)[0][0] for has_inputs in (True, False))
     try:
-        path = find_files(data.to_json()["train_data"])[0]
+        return isinstance(pairs.problem, OwnFiles) and pairs.problem.holds_pairs()
     except MissingFilesError:  # Its prepared copy may remain.
-        path = Path(listed(data.train_data)[0])
-    return suffix_of(path) in (*TABLE_SUFFIXES, *JSON_SUFFIXES)
+        return pairs.folder.is_dir() or not texts.folder.is_dir()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import re
@@ -12,7 +13,7 @@ from typing import IO, Any
 
 import click
 
-from meshformer.cli.data_flags import vocabulary_flags
+from meshformer.cli.data_flags import special_tokens_flag, vocabulary_flags
 from meshformer.cli.flags import (
     hparams_flag,
     output_dir_flag,
@@ -26,7 +27,9 @@ from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.cli.workers import worker_flags
 from meshformer.config.errors import MeshformerError, RunError, printable
 from meshformer.config.files import local_path, replacing
-from meshformer.data.readers.lines import read_line_groups
+from meshformer.config.options import merged
+from meshformer.data.batching.prefetching import as_they_come
+from meshformer.data.readers.lines import read_lines
 from meshformer.decoding.options import DecodeOptions
 
 log = logging.getLogger(__name__)
@@ -38,9 +41,13 @@ _QUICK_BYTES = 2**26
 _LINE_ENDS = "\n\r\v\f\x1c-\x1e\x85\u2028\u2029"
 
 
-def output_line(beams: list[tuple[str, float]], options: DecodeOptions) -> str:
+def output_line(
+    beams: list[tuple[str, float]], options: DecodeOptions, escapes: bool = True
+) -> str:
     """One line for an input: its beams and their scores between tabs, with line ends escaped."""
     has_fields = options.return_beams or options.write_beam_scores
+    if not (escapes or has_fields):
+        return beams[0][0] + "\n"
     unsafe = f"[{_LINE_ENDS}\t]" if has_fields else f"[{_LINE_ENDS}]"
     fields = []
     for text, score in beams:
@@ -68,6 +75,13 @@ def output_line(beams: list[tuple[str, float]], options: DecodeOptions) -> str:
 )
 @switch("--decode_interactive", "Answer each line as it is typed.")
 @click.option("--encoding", metavar="NAME", help="The input's encoding, if it is not UTF-8.")
+@click.option(
+    "--line_ends",
+    type=click.Choice(["auto", "escaped", "real"]),
+    default="auto",
+    help="Those inside an output. Default: real for a language model on a terminal, else as \\n.",
+)
+@special_tokens_flag
 @hparams_flag
 @step_flag
 @vocabulary_flags
@@ -79,6 +93,8 @@ def command(
     decode_to_file: Path | None,
     decode_interactive: bool,
     encoding: str | None,
+    line_ends: str,
+    special_tokens: str | None,
     **flags: Any,
 ) -> None:
     """Translate lines, or continue prompts: one line out for each line in."""
@@ -87,7 +103,11 @@ def command(
     if decode_to_file:
         _check_destination(local_path(decode_to_file), decode_from_file)
     is_file = decode_from_file not in (None, "-")
-    groups = read_line_groups(str(decode_from_file) if is_file else sys.stdin.buffer, encoding)
+    if special_tokens:
+        flags["decode_hparams"] = merged(
+            flags["decode_hparams"], f"special_tokens={special_tokens}"
+        )
+    given = read_lines(str(decode_from_file) if is_file else sys.stdin.buffer, encoding)
     total = _count_lines(str(decode_from_file), encoding) if is_file else None
 
     from meshformer.runs.decoding import Decoder
@@ -98,7 +118,10 @@ def command(
     if asks := cluster.exchange(decode_interactive or (is_typed and not decode_to_file))[0]:
         log.info("Type a line and press Enter. Ctrl-D ends.")
     size = max(_CHUNK_LINES, decoder.options.batch_size)
-    chunks = (group[i : i + size] for group in groups for i in range(0, len(group), size))
+    if total is None and not is_typed:
+        chunks = as_they_come(given, size)
+    else:
+        chunks = iter(lambda: list(itertools.islice(given, 1 if is_typed else size)), [])
 
     def next_lines() -> list[str] | None:
         if asks and is_typed:
@@ -108,8 +131,12 @@ def command(
     # A bar would write over the lines on the same terminal.
     shows_bar = cluster.is_chief and not asks and bool(decode_to_file or not sys.stdout.isatty())
     with _output(decode_to_file, cluster.is_chief) as file, _progress(total, shows_bar) as advance:
+        is_read = line_ends == "auto" and file.isatty() and not decoder.translates
+        escapes = not is_read and line_ends != "real"
         while (lines := next_lines()) is not None:
-            text = "".join(output_line(x, decoder.options) for x in decoder(lines, advance))
+            text = "".join(
+                output_line(x, decoder.options, escapes) for x in decoder(lines, advance)
+            )
             file.write((printable(text) if file.isatty() else text).encode())
             file.flush()
 
@@ -119,7 +146,7 @@ def _count_lines(name: str, encoding: str | None) -> int | None:
     path = local_path(name)
     if path.exists() and not (path.is_file() and path.stat().st_size < _QUICK_BYTES):
         return None
-    return sum(map(len, read_line_groups(name, encoding)))
+    return sum(1 for _ in read_lines(name, encoding))
 
 
 def _check_destination(path: Path, source: str | None) -> None:

@@ -7,6 +7,7 @@ import click
 
 from meshformer import process
 from meshformer.cli.command import Command
+from meshformer.cli.flags import apply_config
 from meshformer.config.errors import MeshformerError
 from meshformer.config.options import merged
 
@@ -89,6 +90,8 @@ class T2TCommand(Command):
         rest = super().parse_args(ctx, kept)
         if overrides:
             ctx.params["hparams"] = merged(ctx.params["hparams"], *overrides)
+        if path := ctx.params.pop("config", None):
+            apply_config(ctx, path)
         if options := ctx.params.get("decode_hparams"):
             ignored += [f"{name} in --decode_hparams" for name in _LOGGING.findall(options)]
             ctx.params["decode_hparams"] = _LOGGING.sub("", options)

@@ -34,6 +34,7 @@ def _count(name: str, text: str, low: int = 1) -> Any:
 
 
 training_flags = combined(
+    click.option("--config", metavar="FILE", help="Flags in a YAML file. Those given here win."),
     click.option(
         "--output_dir",
         type=click.Path(file_okay=False, path_type=Path),
@@ -46,6 +47,7 @@ training_flags = combined(
     click.option("--model", metavar="NAME", help="A registered model. Default: mtf_transformer."),
     data_flags,
     _count("--train_steps", "The step to reach. Default: the set's train_steps.", low=0),
+    click.option("--epochs", type=float, metavar="N", help="Stop after N passes over the data."),
     _count("--eval_steps", "Most batches in an evaluation."),
     _count("--local_eval_frequency", "Steps between evaluations and checkpoints."),
     _count("--log_step_count_steps", "Steps between lines of the log."),

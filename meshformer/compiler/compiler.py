@@ -46,8 +46,9 @@ class Compiler:
         model_class: type[MtfModel],
         target: Target = _DEFAULT_TARGET,
         memory: float = math.inf,
+        pads_batches: bool = False,
     ) -> None:
-        self._memory = memory
+        self._memory, self._pads_batches = memory, pads_batches and not hparams.stateful
         target = target.with_attention_kernel(hparams.fused_attention)
         self.hparams, self.model_class, self.target = hparams, model_class, target
         self.shapes = BatchShapes(hparams)
@@ -83,6 +84,7 @@ class Compiler:
         row = {name: array[:1] for name, array in example.items()}
         row = make_feed(self.batch_format(mode).prepare_batch(row, self.shapes.lengths), 1)
         rows = self.hparams.batch_size // self.hparams.num_microbatches
+        rows += -rows % self.shapes.row_multiple if self._pads_batches else 0
         feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
         signature = signature_of(
             feed | step_scalars(self.hparams) if step.kind == "train" else feed

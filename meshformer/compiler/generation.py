@@ -47,7 +47,7 @@ def generate(model: Any, features: Features, mesh: mtf.Mesh, entries: CacheEntri
     """As many tokens as each row has `uniform` numbers, unless all rows end before that."""
     graph_state(mesh.graph).reuses_weights = True
     imported = functools.partial(model.import_feature, mesh)
-    uniform, eos_id = imported(features["uniform"], "turns"), model.problem.eos_id
+    uniform, ends = imported(features["uniform"], "turns"), model.problem.stop_ids
     turns = uniform.shape[-1]
     sampler = Sampler(*(mtf.import_tf_tensor(mesh, features[PREFIX + n]) for n in Sampler._fields))
     rows = (imported(features[name], "step") for name in _State._fields[:3])
@@ -64,7 +64,7 @@ def generate(model: Any, features: Features, mesh: mtf.Mesh, entries: CacheEntri
         return tf.where(tf.equal(tf.range(turns.size), count), new, before)
 
     def left(remaining: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        return tf.where(tf.equal(ids, eos_id), 0, remaining - 1)
+        return tf.where(tf.reduce_any(tf.equal(ids[..., None], ends), -1), 0, remaining - 1)
 
     number = ops.local(own_number, [uniform, state.count, state.ids], state.ids.shape, tf.float64)
     ids, score = choose_tokens(logits, number, sampler, model.problem.vocab_size["targets"])

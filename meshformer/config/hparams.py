@@ -246,6 +246,7 @@ class HParams(Options):
     sampling_temp: float = option(1.0, "The default temperature when it does.", low=0)
     decode_length_multiplier: float = option(1.5, "Output tokens allowed an input token.", low=0)
     decode_length_constant: float = option(10.0, "Output tokens allowed on top.", low=0)
+    decode_extra_length: int = size(100, "Tokens that a language model may add to a prompt.")
 
     problem_hparams: ProblemHParams | None = dataclasses.field(default=None, repr=False)
     _added: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict, repr=False)

@@ -21,7 +21,7 @@ _TYPE_NAMES = {
     list: "a list of names such as [att,drd]",
     dict: "a mapping such as {type:mask,prob:0.15}",
 }
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _ASSIGNMENT = re.compile(r"\s*(\w+)\s*=\s*(\[[^\]]*\]\s*|\{[^}]*\}\s*|[^,]*)(?:,|\Z)")
 
 

@@ -12,6 +12,8 @@ class ProblemHParams:
     """Vocabulary sizes by feature ("targets", and "inputs" if there are any), and special ids.
 
     `pad_id` is None where every id is a real token; padding is then what the segmentation says.
+    `end_ids` are all that end an output, if `eos_id` is not the only one. Without `adds_start`, a
+    language model reads a prompt with no start id before it.
     """
 
     vocab_size: dict[str, int]
@@ -20,6 +22,8 @@ class ProblemHParams:
     pad_id: int | None = 0
     # As in Tensor2Tensor, deleting "inputs" from it makes a language model.
     modality: dict[str, str] = field(default_factory=dict)
+    end_ids: list[int] = field(default_factory=list)
+    adds_start: bool = True
 
     def __post_init__(self) -> None:
         for feature, size in self.vocab_size.items():
@@ -30,6 +34,10 @@ class ProblemHParams:
                 )
         self.vocab_size = {feature: int(size) for feature, size in self.vocab_size.items()}
         self.modality = self.modality or dict.fromkeys(self.vocab_size, "symbol")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return self.end_ids or [self.eos_id]
 
     @property
     def has_inputs(self) -> bool:

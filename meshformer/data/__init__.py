@@ -7,7 +7,14 @@ from meshformer.data.problem import DatasetSplit, Problem, Sample
 from meshformer.data.readers.download import Download
 from meshformer.data.readers.lines import read_lines, read_text
 from meshformer.data.spec import DataSpec
-from meshformer.data.store.splits import PairSplit, Split, TextSplit
+from meshformer.data.store.splits import (
+    ExampleSplit,
+    Mixture,
+    PairSplit,
+    Split,
+    TextSplit,
+    parts_of,
+)
 from meshformer.data.vocabularies.base import ByteVocabulary, CharVocabulary, Vocabulary
 from meshformer.data.vocabularies.kinds import load_vocabulary, make_vocabulary
 from meshformer.data.vocabularies.tokenizer import TokenizerVocabulary
@@ -19,6 +26,8 @@ __all__ = [
     "DataSpec",
     "DatasetSplit",
     "Download",
+    "ExampleSplit",
+    "Mixture",
     "PairSplit",
     "PreparedData",
     "Problem",
@@ -32,6 +41,7 @@ __all__ = [
     "given_vocabulary",
     "load_vocabulary",
     "make_vocabulary",
+    "parts_of",
     "prefetch",
     "prepare",
     "prepare_eval",

@@ -1,33 +1,46 @@
 """From a spec to a vocabulary and tokenised splits, made once and then found again."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data.problem import EncodedProblem
+from meshformer.data.learning import learned_vocabulary
+from meshformer.data.problem import EncodedProblem, Kind
 from meshformer.data.readers.own_files import OwnFiles
 from meshformer.data.spec import DataSpec
+from meshformer.data.store import preview, versions
 from meshformer.data.store.cache import digest, make_once
 from meshformer.data.store.source import TextSource
-from meshformer.data.store.splits import HOLD_OUT_PERIOD, PairSplit, Split
-from meshformer.data.store.token_files import open_split, write_split
+from meshformer.data.store.splits import (
+    HOLD_OUT_PERIOD,
+    ExampleSplit,
+    Mixture,
+    PairSplit,
+    Split,
+    parts_of,
+)
+from meshformer.data.store.token_files import open_split, read_index, write_split
 from meshformer.data.vocabularies.base import Vocabulary
-from meshformer.data.vocabularies.kinds import is_learned, load_vocabulary, make_vocabulary
+from meshformer.data.vocabularies.kinds import is_learned, make_vocabulary
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class PreparedData:
+    """`held` counts the pairs, examples or documents of the training files, held-out ones too."""
+
     vocabulary: Vocabulary
-    train: Split
-    eval: Split
+    train: Split | Mixture
+    eval: Split | Mixture
+    held: dict[str, int]
 
     @property
     def has_inputs(self) -> bool:
-        return isinstance(self.train, PairSplit)
+        return type(parts_of(self.train)[0]) is PairSplit
 
     @property
     def fingerprint(self) -> str:
@@ -35,103 +48,144 @@ class PreparedData:
         return digest(self.vocabulary.fingerprint, self.train.fingerprint, self.eval.fingerprint)
 
 
-def prepare(spec: DataSpec, has_inputs: bool, vocabulary: Vocabulary | None = None) -> PreparedData:
+def prepare(
+    spec: DataSpec,
+    has_inputs: bool,
+    vocabulary: Vocabulary | None = None,
+    reading: int = versions.READING,
+    max_length: int | None = None,
+) -> PreparedData:
     """Tokenises what is not yet prepared. Several processes may call it at once.
 
     `has_inputs` says whether the model reads pairs; a problem without inputs overrules it.
-    `vocabulary` is used in place of the one that the spec names.
+    `vocabulary` is used in place of the one that the spec names. `reading` is that of a run which
+    goes on. With `max_length`, examples that all lose their answer to it are refused.
     """
     if vocabulary is not None:
         spec = replace(spec, vocab=None)  # It may name a tokenizer file that has since gone.
     spec.check(has_inputs)
-    train_source, eval_source = spec.sources(has_inputs)
-    assert train_source is not None
-    with train_source.up_to_date_folder() as folder:
-        vocabulary = (
-            vocabulary
-            or given_vocabulary(spec)
-            or _learned_vocabulary(spec.vocab_or_default, train_source, folder)
-        )
-        train = _tokenised(train_source, vocabulary, folder)
-    _require_text(train)
-
-    evaluation = _evaluation_split(eval_source, vocabulary)
+    sources, eval_sources = spec.sources(has_inputs)
+    if vocabulary is None and (vocabulary := given_vocabulary(spec)):
+        vocabulary = versions.as_prepared(sources[0], vocabulary)
+    vocabulary = vocabulary or learned_vocabulary(spec.vocab_or_default, sources, _tokenise)
+    opener = _Opener(spec, vocabulary, reading, max_length)
+    splits = [opener.open(source, for_training=True) for source in sources]
+    evaluation = opener.evaluation(eval_sources)
     if evaluation is None:
-        train, evaluation = _hold_out(train)
-    elif evaluation.fingerprint == train.fingerprint:
+        kept, held_out = zip(*map(opener.hold_out, splits), strict=True)
+        splits, evaluation = list(kept), _joined(sources, held_out)
+    elif {x.fingerprint for x in splits} & {x.fingerprint for x in parts_of(evaluation)}:
         logger.warning("The evaluation data is the same as the training data.")
+    train = _joined(sources, splits)
+    train = replace(train, weights=spec.weights) if isinstance(train, Mixture) else train
     logger.info("Training data: %s. Evaluation data: %s.", describe(train), describe(evaluation))
-    return PreparedData(vocabulary, train, evaluation)
+    return PreparedData(vocabulary, train, evaluation, opener.held)
 
 
-def prepare_eval(spec: DataSpec, has_inputs: bool, vocabulary: Vocabulary) -> Split:
-    """The evaluation split alone. It needs the training data only to hold out a share of it."""
+def prepare_eval(
+    spec: DataSpec,
+    has_inputs: bool,
+    vocabulary: Vocabulary,
+    reading: int = versions.READING,
+    max_length: int | None = None,
+) -> Split | Mixture:
+    """The evaluation data alone. It needs the training data only to hold out a share of it."""
     spec.check(has_inputs, for_training=False)
-    evaluation = _evaluation_split(spec.sources(has_inputs)[1], vocabulary)
-    return prepare(spec, has_inputs, vocabulary).eval if evaluation is None else evaluation
+    opener = _Opener(spec, vocabulary, reading, max_length)
+    evaluation = opener.evaluation(spec.sources(has_inputs)[1])
+    return evaluation or prepare(spec, has_inputs, vocabulary, reading, max_length).eval
 
 
-def describe(split: Split) -> str:
-    counts = split.counts().items()
-    return ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in counts)
+def describe(data: Split | Mixture) -> str:
+    if isinstance(data, Mixture):
+        return "; ".join(f"{name} has {describe(part)}" for name, part in data.parts.items())
+    return ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in data.counts().items())
 
 
 def given_vocabulary(spec: DataSpec) -> Vocabulary | None:
     """The vocabulary that the spec names, unless it has to be learned from the data."""
-    source = spec.sources(has_inputs=True)[0] if spec.problem and not spec.vocab else None
+    source = spec.sources(has_inputs=True)[0][0] if spec.problem and not spec.vocab else None
     if source and isinstance(source.problem, EncodedProblem):
         return source.problem.known_vocabulary()
     return None if is_learned(spec.vocab_or_default) else make_vocabulary(spec.vocab_or_default)
 
 
-def _learned_vocabulary(spec: str, source: TextSource, folder: Path) -> Vocabulary:
-    def learn(destination: Path) -> None:
-        logger.info("Learning the vocabulary %s from %s.", spec, source.name)
-        examples: Iterable[Sequence[str]] = source.pairs()
-        if not source.problem.has_inputs:
-            examples = ([segment] for document in source.documents() for segment in document)
-        make_vocabulary(spec, examples).save(destination)
-
-    folder /= f"vocabulary-{digest(spec)[:12]}"
-    make_once(folder, learn)
-    vocabulary = load_vocabulary(folder)
-    if vocabulary is None:
-        raise MeshformerError(f"{folder} has lost its vocabulary. Delete it to have it made again.")
-    return vocabulary
-
-
-def _tokenised(source: TextSource, vocabulary: Vocabulary, folder: Path) -> Split:
+def _tokenise(source: TextSource, vocabulary: Vocabulary, reading: int = versions.READING) -> Path:
     def write(destination: Path) -> None:
         logger.info("Tokenising %s into %s.", source.name, source.folder)
         write_split(destination, source, vocabulary)
 
-    folder /= f"tokens-{vocabulary.fingerprint[:12]}"
-    make_once(folder, write)
-    return open_split(folder, source.name, vocabulary)
+    with source.up_to_date_folder():
+        make_once(folder := versions.tokens_folder(source, vocabulary, reading), write)
+    return folder
 
 
-def _evaluation_split(source: TextSource | None, vocabulary: Vocabulary) -> Split | None:
-    if source is None:
-        return None
-    with source.up_to_date_folder() as folder:
-        split = _tokenised(source, vocabulary, folder)
-    if isinstance(source.problem, OwnFiles):
-        _require_text(split)
-    return split if len(split) else None
+def _joined(sources: Sequence[TextSource], splits: Sequence[Split]) -> Split | Mixture:
+    """Several go by their paths, without the folders that all share."""
+    if len(splits) == 1:
+        return splits[0]
+    names = [os.path.basename(source.name) for source in sources]
+    if len(set(names)) < len(names):
+        shared = os.path.commonpath([os.path.dirname(source.name) for source in sources])
+        names = [os.path.relpath(source.name, shared) for source in sources]
+    return Mixture(dict(zip(names, splits, strict=True)))
 
 
-def _require_text(split: Split) -> None:
-    if not len(split):
-        what = "complete pair" if isinstance(split, PairSplit) else "text"
-        raise MeshformerError(f"{split.name} is empty: it holds no {what}. Check its contents.")
+class _Opener:
+    def __init__(
+        self, spec: DataSpec, vocabulary: Vocabulary, reading: int, max_length: int | None
+    ) -> None:
+        self._vocabulary, self._reading, self._max_length = vocabulary, reading, max_length
+        self._trains_on_all = spec.train_on == "all"
+        self.held: dict[str, int] = {}
 
+    def open(self, source: TextSource, for_training: bool) -> Split:
+        folder = _tokenise(source, self._vocabulary, self._reading)
+        index, split = read_index(folder), open_split(folder, source, self._vocabulary)
+        if not len(split) and (for_training or isinstance(source.problem, OwnFiles)):
+            what = {Kind.PAIRS: "complete pair", Kind.EXAMPLES: "complete example"}.get(
+                index["kind"]
+            )
+            raise MeshformerError(
+                f"{split.name} is empty: it holds no {what or 'text'}. Check its contents."
+            )
+        if for_training:
+            unit = "documents" if index["kind"] == Kind.TEXT else index["kind"].value
+            count = len(split) if isinstance(split, PairSplit) else index["sequences"]
+            self.held[unit] = self.held.get(unit, 0) + count
+            if count:
+                logger.info(f"{source.name} holds {count:,} {unit[:-1] if count == 1 else unit}.")
+            if index["preview"]:
+                preview.show(index["preview"], source.name, self._trains_on_all)
+        index["findings"].warn(source.name, "--special_tokens=parse")
+        if isinstance(split, ExampleSplit) and self._trains_on_all:
+            split = split.with_loss_on_all()
+        if isinstance(split, ExampleSplit) and self._max_length and not self._has_rows(split):
+            split.report_cuts(self._max_length)
+            raise MeshformerError(
+                f"no example in {split.name} has an answer within max_length ({self._max_length}). "
+                "Raise max_length, or check that the messages have the role assistant."
+            )
+        return split
 
-def _hold_out(split: Split) -> tuple[Split, Split]:
-    if len(split) == 1:
-        logger.warning("There is too little data to hold any out: evaluating on the training data.")
-        return split, split
-    which = f"the last {100 / HOLD_OUT_PERIOD:g}% of the text"
-    if isinstance(split, PairSplit):
-        which = f"one pair in {min(HOLD_OUT_PERIOD, len(split))}"
-    logger.info("There is no evaluation data, so %s is held out.", which)
-    return split.hold_out()
+    def _has_rows(self, split: Split) -> bool:
+        if not isinstance(split, ExampleSplit) or not self._max_length:
+            return True
+        return any(block.any() for block in split.row_lengths(self._max_length))
+
+    def evaluation(self, sources: Sequence[TextSource]) -> Split | Mixture | None:
+        splits = [self.open(source, for_training=False) for source in sources]
+        return _joined(sources, splits) if any(map(len, splits)) else None
+
+    def hold_out(self, split: Split) -> tuple[Split, Split]:
+        if len(split) == 1 or not all(map(self._has_rows, parts := split.hold_out())):
+            logger.warning(
+                "There is too little data to hold any out: evaluating on the training data."
+            )
+            return split, split
+        which = f"the last {100 / HOLD_OUT_PERIOD:g}% of the text"
+        if isinstance(split, PairSplit):
+            unit = "example" if isinstance(split, ExampleSplit) else "pair"
+            which = f"one {unit} in {min(HOLD_OUT_PERIOD, len(split))}"
+        logger.info("There is no evaluation data, so %s is held out.", which)
+        return parts

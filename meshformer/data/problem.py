@@ -5,6 +5,7 @@ import inspect
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.data.vocabularies.base import Vocabulary
 
 # A long document of a language model may be given as consecutive pieces of text.
-Sample = Mapping[str, str | Iterable[str]]
+Sample = Mapping[str, Any]
 Ids = dict[str, np.ndarray]
 
 
@@ -22,6 +23,20 @@ class DatasetSplit(str, enum.Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+class Kind(str, enum.Enum):
+    """What a source holds. Examples are a language model's prompts and conversations."""
+
+    TEXT = "text"
+    PAIRS = "pairs"
+    EXAMPLES = "examples"
+
+    @property
+    def contents(self) -> str:
+        return {"text": "documents", "examples": "prompts or conversations"}.get(
+            self.value, "pairs"
+        )
 
 
 class Problem:

@@ -1,17 +1,20 @@
 """What the data flags say."""
 
 import dataclasses
+import math
 import os
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from meshformer.config.errors import MeshformerError
+from meshformer.config.errors import MeshformerError, either
 from meshformer.config.files import local_path
 from meshformer.config.registry import PROBLEMS
 from meshformer.data.problem import DatasetSplit, EncodedProblem, Problem
+from meshformer.data.readers.files import Files, listed
 from meshformer.data.readers.lines import check_encoding
-from meshformer.data.readers.own_files import Files, OwnFiles, listed
+from meshformer.data.readers.own_files import OwnFiles
 from meshformer.data.store.cache import user_cache
 from meshformer.data.store.source import TextSource
 from meshformer.data.t2t.problems import find_problem, registered_names
@@ -19,7 +22,9 @@ from meshformer.data.vocabularies.kinds import check_vocabulary_spec, is_path
 
 _FILES = ("train_data", "train_targets", "eval_data", "eval_targets")
 _PATHS = (*_FILES, "data_dir", "tmp_dir")
-_PAIR_FLAGS = ("train_targets", "eval_targets", "input_column")
+_PAIR_FLAGS = ("train_targets", "eval_targets", "input_column", "input_template")
+_FIELD_FLAGS = ("input_column", "target_column", "input_template", "target_template")
+CHOICES = {"train_on": ("answers", "all"), "special_tokens": ("text", "parse")}
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,20 @@ class DataSpec:
     vocab: str | None = None
     data_dir: str | None = None
     tmp_dir: str | None = None
+    input_template: str | None = None
+    target_template: str | None = None
+    data_weights: str | None = None
+    train_on: str | None = None
+    special_tokens: str | None = None
 
     def __post_init__(self) -> None:
         # Python callers pass paths and column numbers, and scripts pass empty flags.
         for name, value in dataclasses.asdict(self).items():
             given = [str(x) for x in listed(value) if x not in (None, "")]
+            if given and name == "data_weights":
+                given = [",".join(given)]
+            if given and given[0] not in CHOICES.get(name, given):
+                raise MeshformerError(f"{name} must be {either(CHOICES[name])}, not {value!r}.")
             if len(given) > 1 and name not in _FILES:
                 raise MeshformerError(f"{name} takes one value, and is {value!r}.")
             for path in given if name in _PATHS else ():
@@ -50,7 +64,7 @@ class DataSpec:
 
     @property
     def has_inputs(self) -> bool | None:
-        """Whether the examples are pairs, or None if the model decides."""
+        """Whether the examples have two sides, or None if the model decides."""
         if self.problem:
             return bool(self._registered_problem().has_inputs)
         return True if any(getattr(self, flag) for flag in _PAIR_FLAGS) else None
@@ -58,6 +72,27 @@ class DataSpec:
     @property
     def vocab_or_default(self) -> str:
         return self.vocab or (self._registered_problem() if self.problem else Problem).vocab
+
+    @property
+    def weights(self) -> tuple[Fraction, ...]:
+        """Each --train_data's share of the rows. Without any, the files are read as one."""
+        texts = self.data_weights.split(",") if self.data_weights else []
+        try:
+            numbers = [float(text) for text in texts]
+        except ValueError:
+            numbers = [math.nan]
+        if texts and not (all(0 <= x < math.inf for x in numbers) and any(numbers)):
+            raise MeshformerError(
+                f"--data_weights={self.data_weights} must be numbers between commas, none below 0 "
+                "and one above, such as 0.7,0.3."
+            )
+        if texts and len(texts) != (count := len(listed(self.train_data or ()))):
+            raise MeshformerError(
+                f"--data_weights has {len(texts)} weight(s) for {count} --train_data. Give one for "
+                "each, in the same order."
+            )
+        weights = [Fraction(str(x)) for x in numbers]
+        return tuple(x / sum(weights) for x in weights)
 
     def to_json(self) -> dict[str, Any]:
         """The fields with absolute paths, so that they mean the same from any folder."""
@@ -73,11 +108,15 @@ class DataSpec:
         """This spec with the given flags laid over it. New files replace the old as a group."""
         fields = dataclasses.asdict(self)
         if flags.problem or flags.train_data:
+            is_same = flags.to_json()["train_data"] == self.to_json()["train_data"]
             fields.update(problem=None, train_data=None, train_targets=None)
+            fields.update(data_weights=self.data_weights if is_same else None)
         if flags.problem and flags.problem != self.problem:
-            fields.update(eval_data=None, eval_targets=None, input_column=None, target_column=None)
-        if flags.train_targets:
-            fields.update(input_column=None, target_column=None)
+            fields.update(dict.fromkeys(["eval_data", "eval_targets", *_FIELD_FLAGS]))
+        for side in ("input", "target"):
+            names = f"{side}_column", f"{side}_template"
+            if flags.train_targets or any(getattr(flags, name) for name in names):
+                fields.update(dict.fromkeys(names))
         if flags.eval_data:
             fields.update(eval_targets=None)
         named = [(flags.to_json()[n], self.to_json()[n]) for n in ("train_data", "eval_data")]
@@ -92,26 +131,40 @@ class DataSpec:
         self._check_flags(has_inputs, for_training)
         check_encoding(self.encoding)
         train, evaluation = self.sources(has_inputs)
-        for source in [train, evaluation] if for_training else [evaluation or train]:
-            if source:
-                source.stamp()
+        for source in train + evaluation if for_training else evaluation or train:
+            source.stamp()
         if self.vocab and for_training:
             check_vocabulary_spec(self.vocab)
 
-    def sources(self, has_inputs: bool) -> tuple[TextSource | None, TextSource | None]:
-        """The training and the evaluation data, where there is any."""
-        train = evaluation = None
+    def sources(self, has_inputs: bool) -> tuple[list[TextSource], list[TextSource]]:
+        """Those of the training data and of the evaluation data."""
+        train, evaluation = [], []
         if self.problem:
             problem = self._registered_problem()
             has_inputs = bool(problem.has_inputs)
-            train = self._problem_source(problem, DatasetSplit.TRAIN)
+            train = [self._problem_source(problem, DatasetSplit.TRAIN)]
             if problem.is_generate_per_split:
-                evaluation = self._problem_source(problem, DatasetSplit.EVAL)
-        if self.train_data:
-            train = self._file_source(self.train_data, self.train_targets, has_inputs)
+                evaluation = [self._problem_source(problem, DatasetSplit.EVAL)]
+        if self.weights:
+            train = self._separate_sources("train", has_inputs)
+        elif self.train_data:
+            train = [self._file_source(self.train_data, self.train_targets, has_inputs)]
         if self.eval_data:
-            evaluation = self._file_source(self.eval_data, self.eval_targets, has_inputs)
+            evaluation = self._separate_sources("eval", has_inputs)
         return train, evaluation
+
+    def _separate_sources(self, split: str, has_inputs: bool) -> list[TextSource]:
+        data, targets = (getattr(self, f"{split}_{flag}") for flag in ("data", "targets"))
+        if not isinstance(data, tuple):
+            return [self._file_source(data, targets, has_inputs)]
+        if len(set(_absolute(data))) < len(data):
+            raise MeshformerError(f"--{split}_data names the same files twice. Give them once.")
+        if len(targets := listed(targets or [None] * len(data))) != len(data):
+            raise MeshformerError(
+                f"there are {len(data)} --{split}_data and {len(targets)} --{split}_targets. Give "
+                "one of each for every source."
+            )
+        return [self._file_source(*files, has_inputs) for files in zip(data, targets, strict=True)]
 
     def _check_flags(self, has_inputs: bool, for_training: bool) -> None:
         if self.problem and self.train_data:
@@ -132,20 +185,30 @@ class DataSpec:
             raise MeshformerError(
                 f"{pair_flags[0]} is for pairs, but {self.problem} is running text. Leave it out."
             )
-        if self.has_inputs and not has_inputs:
-            cause = f"the problem {self.problem}" if self.problem else pair_flags[0]
+        if self.problem and self.has_inputs and not has_inputs:
             raise MeshformerError(
-                f"{cause} gives pairs, but a decoder-only model reads running text. Choose an "
-                "encoder-decoder set, such as mtf_transformer_tiny, or give the text alone."
+                f"the problem {self.problem} gives pairs, but a decoder-only model reads running "
+                "text. Choose an encoder-decoder set, such as mtf_transformer_tiny, or give the "
+                "text alone."
+            )
+        for side in ("input", "target"):
+            if getattr(self, f"{side}_column") and getattr(self, f"{side}_template"):
+                raise MeshformerError(
+                    f"--{side}_column and --{side}_template are both given. Keep one."
+                )
+        if self.train_on == "all" and has_inputs and self.has_inputs is not False:
+            raise MeshformerError(
+                "--train_on=all is for a language model: an encoder's inputs have no loss. Leave "
+                "it out."
             )
         has_table = (self.train_data and not self.train_targets) or (
             self.eval_data and not self.eval_targets
         )
-        if (self.input_column or self.target_column) and not has_table and for_training:
-            raise MeshformerError(
-                "--input_column and --target_column choose from a TSV, CSV or JSON Lines file, "
-                "and this data has none. Leave them out."
-            )
+        for flag in _FIELD_FLAGS if for_training and not has_table else ():
+            if getattr(self, flag):
+                raise MeshformerError(
+                    f"--{flag} chooses from a table's columns, and this data has none. Omit it."
+                )
 
     def _registered_problem(self) -> Problem:
         if self.problem not in PROBLEMS.names() or self.problem in registered_names():
@@ -160,27 +223,20 @@ class DataSpec:
         return problem_class()
 
     def _problem_source(self, problem: Problem, split: DatasetSplit) -> TextSource:
-        name = f"{self.problem} ({split})"
+        name, (data_dir, tmp_dir) = f"{self.problem} ({split})", self._folders()
+        identity: list[object] = [name, type(problem).__module__]
         if isinstance(problem, EncodedProblem):
             # Tensor2Tensor's folder stays as it is, and may be read-only.
-            data_dir, tmp_dir = self._folders()
-            return TextSource(
-                name, [name, data_dir], problem, split, user_cache() / "data", tmp_dir
-            )
-        return TextSource(name, [name, type(problem).__module__], problem, split, *self._folders())
+            identity, data_dir = [name, data_dir], user_cache() / "data"
+        parses = self.special_tokens == "parse"
+        return TextSource(name, identity, problem, split, data_dir, tmp_dir, parses)
 
     def _file_source(self, data: Files, targets: Files | None, has_inputs: bool) -> TextSource:
-        columns = (None, None) if targets else (self.input_column, self.target_column)
-        files = OwnFiles(
-            _absolute(data),
-            _absolute(targets) if targets else None,
-            has_inputs,
-            *columns,
-            self.encoding,
-        )
-        identity = dataclasses.astuple(files)
-        name = " + ".join(listed(files.data))
-        return TextSource(name, identity, files, DatasetSplit.TRAIN, *self._folders())
+        fields = {} if targets else {flag: getattr(self, flag) for flag in _FIELD_FLAGS}
+        partners = _absolute(targets) if targets else None
+        files = OwnFiles(_absolute(data), partners, has_inputs, encoding=self.encoding, **fields)
+        name, parses = " + ".join(listed(files.data)), self.special_tokens == "parse"
+        return TextSource(name, files.identity, files, DatasetSplit.TRAIN, *self._folders(), parses)
 
     def _folders(self) -> tuple[Path, Path]:
         return (

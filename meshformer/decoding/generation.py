@@ -13,6 +13,7 @@ import numpy as np
 from meshformer.config.errors import MeshformerError, RunError, TooLargeError
 from meshformer.config.hparams import HParams
 from meshformer.data import Vocabulary
+from meshformer.data.vocabularies.findings import Findings
 from meshformer.decoding.options import DecodeOptions
 from meshformer.decoding.search import Hypothesis, beam_search, sample
 from meshformer.decoding.session import Sampler, Session, decoder_of
@@ -47,8 +48,14 @@ def _naming_the_batch(lines: int, beams: int) -> Iterator[None]:
         ) from error
 
 
+def _with_ends(ids: list[int], vocabulary: Vocabulary) -> list[int]:
+    """An encoder's input, as training data has it."""
+    prefix = list(vocabulary.prefix or ())
+    return [*prefix * (ids[:1] != prefix[:1]), *ids, vocabulary.eos_id]
+
+
 class _Line(NamedTuple):
-    """An input or a prompt, the most tokens that its output may have, and its own randomness."""
+    """An input or a prompt with its start, the limit of its output, and its own randomness."""
 
     ids: list[int]
     limit: int
@@ -90,7 +97,7 @@ class Generator:
                 return [beams[0] for beams in outputs], [beams[0] for beams in scores]
             return outputs, scores
         ids = [self._ids(number, row) for number, row in enumerate(rows)]
-        return self._arrays(self._search(ids, settings, None, seen), settings)
+        return self._arrays(self._search(ids, vocabulary, settings, None, seen), settings)
 
     def texts(
         self,
@@ -104,22 +111,28 @@ class Generator:
 
         `seen` counts the lines so far, so that one that repeats gets a new sample.
         """
-        translates = self.translates
-        rows = [vocabulary.encode(line) for line in lines]
+        translates, parse = self.translates, options.special_tokens == "parse"
+        rows = [vocabulary.encode(line, parse) for line in lines]
+        found = Findings.of(vocabulary, lines, np.concatenate([[], *rows]), parse)
+        found.warn("the inputs" if translates else "the prompts", "special_tokens=parse")
         if translates:
-            end = [vocabulary.eos_id]
             rows = [
-                row + end if line.strip() else [] for row, line in zip(rows, lines, strict=True)
+                _with_ends(row, vocabulary) if line.strip() else []
+                for row, line in zip(rows, lines, strict=True)
             ]
+        ends = decoder_of(self._source).problem.stop_ids
+        spell = vocabulary.spell if parse else vocabulary.decode
 
         def text(prompt: list[int], ids: list[int]) -> str:
+            ids = [i for i in ids if i not in ends and i != vocabulary.pad_id]
             # Some tokenizers drop the space before a first word, so it is decoded in its place.
-            before, whole = vocabulary.decode(prompt), vocabulary.decode(prompt + ids)
-            return whole[len(before) :] if whole.startswith(before) else vocabulary.decode(ids)
+            before, whole = spell(prompt), spell(prompt + ids)
+            return whole[len(before) :] if whole.startswith(before) else spell(ids)
 
+        results = self._search(rows, vocabulary, options, on_progress, seen)
         return [
-            [(text([] if translates else row, ids), score) for ids, score in beams]
-            for row, beams in zip(rows, self._search(rows, options, on_progress, seen), strict=True)
+            [(text([] if translates else row, beam.ids), beam.score) for beam in beams]
+            for row, beams in zip(rows, results, strict=True)
         ]
 
     def _ids(self, number: int, row: Any) -> list[int]:
@@ -149,7 +162,7 @@ class Generator:
         ids, scores = np.full((*shape, longest), filler, np.int32), np.full(shape, -np.inf)
         for row, beams in enumerate(results):
             for rank, beam in enumerate(beams):
-                ids[row, rank, : len(beam.ids)], scores[row, rank] = beam
+                ids[row, rank, : len(beam.ids)], scores[row, rank] = beam.ids, beam.score
         return (ids, scores) if options.return_beams else (ids[:, 0], scores[:, 0])
 
     def _fitted(
@@ -163,7 +176,7 @@ class Generator:
             by_rule = hparams.decode_length_multiplier * len(ids) + hparams.decode_length_constant
             limit = min(room, wanted or math.ceil(by_rule)) if ids else 0
         else:
-            wanted = wanted or options.extra_length
+            wanted = wanted or options.extra_length or hparams.decode_extra_length
             ids = ids if length < room else ids[length - room + min(wanted, math.ceil(room / 2)) :]
             limit = min(room - len(ids), wanted)
         if len(ids) < length:
@@ -176,6 +189,7 @@ class Generator:
     def _search(
         self,
         rows: list[list[int]],
+        vocabulary: Vocabulary | None,
         options: DecodeOptions,
         on_progress: Callable[[int], None] | None,
         seen: collections.Counter[int],
@@ -183,13 +197,19 @@ class Generator:
         model = decoder_of(self._source)
         temperature = options.temperature(self._hparams)
         sampler = Sampler(temperature, options.top_k, options.top_p, options.write_beam_scores)
-        lines = []
-        for number, row in enumerate(rows, seen.total() + 1):
+        prefix = () if model.has_encoder or not vocabulary else vocabulary.prefix or ()
+        lines, first = [], seen.total() + 1
+        for number, row in enumerate(rows, first):
             # Seeded by content, so a line's place does not matter; its repeats still differ.
             key = zlib.crc32(np.array(row, np.int32).tobytes())
             seen[key] += 1
             random = np.random.default_rng([options.seed % 2**64, key, seen[key]])
-            lines.append(_Line(*self._fitted(number, row, model.has_encoder, options), random))
+            if prefix:
+                row = row[1:] if row[:1] == [prefix[0]] else [*prefix[1:], *row]
+            ids, limit = self._fitted(number, row, model.has_encoder, options)
+            if not model.has_encoder and (prefix or model.problem.adds_start or not ids):
+                ids = [prefix[0] if prefix else model.problem.start_id, *ids]
+            lines.append(_Line(ids, limit, random))
 
         size = lines_in_a_batch(self._source.shapes, options, len(lines))
         order = sorted(range(len(lines)), key=lambda index: len(lines[index].ids))
@@ -204,20 +224,38 @@ class Generator:
                 results[index] = beams
             if on_progress:
                 on_progress(len(indices))
+        self._warn_of_cuts(lines, results, first)
         return results
+
+    def _warn_of_cuts(
+        self, lines: list[_Line], results: list[list[Hypothesis]], first: int
+    ) -> None:
+        if not (cut := [index for index, beams in enumerate(results) if beams[0].is_cut]):
+            return
+        line, room = lines[cut[0]], self._hparams.max_length
+        is_full = line.limit + (0 if self.translates else len(line.ids)) >= room
+        log.warning(
+            f"{len(cut):,} of {len(lines):,} outputs were cut at their limit before an end token. "
+            f"The first is that of line {first + cut[0]:,}, at {line.limit:,} tokens. "
+            + (
+                f"That fills max_length ({room})."
+                if is_full
+                else "max_new_tokens raises the limit."
+            )
+        )
 
     def _decode(
         self, lines: list[_Line], sampler: Sampler, options: DecodeOptions
     ) -> list[list[Hypothesis]]:
         model, beams = decoder_of(self._source), options.beam_size
         rows = [line.ids for line in lines for _ in range(beams)]
-        limits, eos_id = [line.limit for line in lines], model.problem.eos_id
+        limits, ends = [line.limit for line in lines], model.problem.stop_ids
         if model.has_encoder:
-            self.session.start(rows, [[]] * len(rows), max(limits))
+            self.session.start(rows, [[model.problem.start_id]] * len(rows), max(limits))
         else:
-            self.session.start(None, rows, max(len(line.ids) + line.limit for line in lines))
+            self.session.start(None, rows, max(len(line.ids) - 1 + line.limit for line in lines))
         if beams > 1:
             wanted = beams if options.return_beams else 1
-            return beam_search(self.session, limits, eos_id, beams, options.alpha, wanted)
+            return beam_search(self.session, limits, ends, beams, options.alpha, wanted)
         randoms = [line.random for line in lines]
-        return sample(self.session, limits, eos_id, sampler, randoms)
+        return sample(self.session, limits, ends, sampler, randoms)

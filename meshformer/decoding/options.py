@@ -18,7 +18,14 @@ class DecodeOptions(Options):
     top_p: float = option(1.0, "Sample among the fewest ids that hold this much.", low=1e-9, high=1)
     seed: int = option(0, "Seed of sampling.")
     max_new_tokens: int = option(0, "Most tokens in an output; 0 for the default rule.", low=0)
-    extra_length: int = option(100, "A language model's default for `max_new_tokens`.", low=1)
+    extra_length: int = option(
+        0, "A language model's default for `max_new_tokens`; 0 for `decode_extra_length`.", low=0
+    )
+    special_tokens: str = option(
+        "text",
+        "With `parse`, text that spells a special token becomes it, and outputs show theirs.",
+        choices=("text", "parse"),
+    )
     batch_size: int = option(
         0, "Lines decoded together; 0 for up to 32, or 256 beams.", low=0, high=2**16
     )

@@ -12,10 +12,11 @@ from meshformer.decoding.session import TURNS, Sampler, Session
 
 
 class Hypothesis(NamedTuple):
-    """An output, with its end token if it reached one."""
+    """An output, with its end token if it reached one. `is_cut` if the limit ended its search."""
 
     ids: list[int]
     score: float
+    is_cut: bool = False
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -34,7 +35,7 @@ def _top(values: np.ndarray, count: int) -> np.ndarray:
 def sample(
     session: Session,
     limits: Sequence[int],
-    eos_id: int,
+    ends: Sequence[int],
     sampler: Sampler,
     randoms: Sequence[np.random.Generator],
 ) -> list[list[Hypothesis]]:
@@ -48,20 +49,25 @@ def sample(
         tokens, scores = session.generate(sampler, remaining, uniform)
         for row in open_rows:
             ids = tokens[row, : remaining[row]].tolist()
-            ids = ids[: ids.index(eos_id) + 1] if eos_id in ids else ids
-            outputs[row] += ids
-            totals[row] += scores[row, : len(ids)].sum(dtype=float)
-            remaining[row] = 0 if eos_id in ids else remaining[row] - len(ids)
-    return [[Hypothesis(ids, float(total))] for ids, total in zip(outputs, totals, strict=True)]
+            end = next((place + 1 for place, token in enumerate(ids) if token in ends), None)
+            outputs[row] += ids[:end]
+            totals[row] += scores[row, : len(ids[:end])].sum(dtype=float)
+            remaining[row] = 0 if end else remaining[row] - len(ids)
+    return [
+        [Hypothesis(ids, float(total), bool(ids) and ids[-1] not in ends)]
+        for ids, total in zip(outputs, totals, strict=True)
+    ]
 
 
 class _Beams:
     """One line's search, as Tensor2Tensor's: of the best 2 x size extensions, those that end are
     set aside, and the best `size` others go on."""
 
-    def __init__(self, size: int, wanted: int, limit: int, alpha: float, eos_id: int) -> None:
+    def __init__(
+        self, size: int, wanted: int, limit: int, alpha: float, ends: Sequence[int]
+    ) -> None:
         self._size, self._wanted, self._limit = size, wanted, limit
-        self._alpha, self._eos_id = alpha, eos_id
+        self._alpha, self._ends = alpha, ends
         self._alive = [Hypothesis([], 0.0)]
         self._finished: list[Hypothesis] = []
 
@@ -85,10 +91,10 @@ class _Beams:
         totals = (log_softmax(logits[: len(so_far)]) + so_far[:, None]).ravel()
         alive: list[Hypothesis] = []
         choices = []
-        for index in _top(totals, 2 * self._size).tolist():
+        for index in _top(totals, (1 + len(self._ends)) * self._size).tolist():
             parent, token = divmod(index, logits.shape[1])
             ids = [*self._alive[parent].ids, token]
-            if token == self._eos_id:
+            if token in self._ends:
                 self._finished.append(self._scored(ids, float(totals[index])))
             elif len(alive) < self._size:
                 alive.append(Hypothesis(ids, float(totals[index])))
@@ -99,14 +105,22 @@ class _Beams:
 
     def results(self) -> list[Hypothesis]:
         """Those that ended come before any that ran into the limit."""
-        return [*self._finished, *(self._scored(*beam) for beam in self._alive)][: self._wanted]
+        alive = [self._scored(beam.ids, beam.score) for beam in self._alive]
+        best, *others = [*self._finished, *alive][: self._wanted]
+        is_cut = any(0 < len(x.ids) == self._limit and x.score >= best.score for x in alive)
+        return [best._replace(is_cut=is_cut), *others]
 
 
 def beam_search(
-    session: Session, limits: Sequence[int], eos_id: int, size: int, alpha: float, wanted: int
+    session: Session,
+    limits: Sequence[int],
+    ends: Sequence[int],
+    size: int,
+    alpha: float,
+    wanted: int,
 ) -> list[list[Hypothesis]]:
     """The best `wanted` outputs of each line. The session has `size` rows for each line."""
-    lines = [_Beams(size, wanted, limit, alpha, eos_id) for limit in limits]
+    lines = [_Beams(size, wanted, limit, alpha, ends) for limit in limits]
     ids = None
     while open_lines := [(n * size, line) for n, line in enumerate(lines) if not line.is_done]:
         logits = session.step(ids)

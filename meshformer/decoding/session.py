@@ -18,7 +18,6 @@ from meshformer.program import (
 )
 from meshformer.program.feed import make_feed
 from meshformer.program.scalars import PREFIX
-from meshformer.program.shapes import BatchShapes
 from meshformer.program.token_format import TokenFormat
 
 Ids = Sequence[int]
@@ -53,8 +52,10 @@ def _padded(rows: Sequence[Ids], length: int) -> np.ndarray:
 
 
 def _prefill_feed(
-    shapes: BatchShapes, inputs: Sequence[Ids] | None, prompts: Sequence[Ids], length: int
+    source: ProgramSource, inputs: Sequence[Ids] | None, prompts: Sequence[Ids], length: int
 ) -> tuple[CacheShape, Batch]:
+    shapes, starts, prompts = source.shapes, [row[0] for row in prompts], [x[1:] for x in prompts]
+
     def bucket(longest: int) -> int:
         return next(length for length in shapes.lengths if length >= longest)
 
@@ -67,6 +68,8 @@ def _prefill_feed(
         prompt_length = prompt_length if any(map(len, prompts)) else 1
     # A split length must be cut as the cache is.
     batch["targets"] = _padded(prompts, length if "length" in shapes.mesh.layout else prompt_length)
+    if inputs is None and not decoder_of(source).problem.adds_start:
+        batch["targets_start"] = np.array(starts, np.int32)[:, None] + 0 * batch["targets"]
     return CacheShape(len(prompts), input_length, length), make_feed(batch, len(prompts))
 
 
@@ -86,7 +89,7 @@ def decoding_steps(source: ProgramSource, rows: int, beams: int) -> list[tuple[S
     """Those that a session of `rows` needs, where shapes are fixed."""
     empty, zeros = [range(0)] * rows, np.zeros(rows, np.int32)
     inputs = empty if decoder_of(source).has_encoder else None
-    cache, first = _prefill_feed(source.shapes, inputs, empty, 1)
+    cache, first = _prefill_feed(source, inputs, [[0]] * rows, 1)
     feeds, token = {"prefill": first}, make_feed(_token_feed(zeros, zeros), rows)
     if beams > 1:
         feeds |= {"decode": token, "reorder": {"moves": zeros}}
@@ -104,18 +107,20 @@ class Session:
         self._caches: list[CacheShape] = []
 
     def start(self, inputs: Sequence[Ids] | None, prompts: Sequence[Ids], length: int) -> None:
-        """Runs the encoder and the prompts, for outputs that reach up to `length` with them."""
+        """Runs the encoder and the prompts, for outputs that reach up to `length` with them.
+
+        A prompt begins with the start id, or with what the model reads in its place.
+        """
         source = self._executor.source
-        self._cache, feed = _prefill_feed(source.shapes, inputs, prompts, length)
+        self._cache, feed = _prefill_feed(source, inputs, prompts, length)
         self._caches = [*(cache for cache in self._caches if cache != self._cache), self._cache]
         if len(self._caches) > KEPT_CACHES:
             self._executor.free(self._caches.pop(0))
         self._executor.run(Step("prefill", self._cache), feed)
 
-        problem = decoder_of(source).problem
-        self._vocab_size = problem.vocab_size["targets"]
-        self._ids = np.array([row[-1] if len(row) else problem.start_id for row in prompts])
-        self._position = np.array([len(row) for row in prompts])
+        self._vocab_size = decoder_of(source).problem.vocab_size["targets"]
+        self._ids = np.array([row[-1] for row in prompts])
+        self._position = np.array([len(row) - 1 for row in prompts])
         self._common = make_feed(_token_feed(self._ids, self._position), len(prompts))
 
     def generate(

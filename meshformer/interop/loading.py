@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
+from meshformer.config.options import assignments
 from meshformer.data import Vocabulary, make_vocabulary
 from meshformer.interop.huggingface.files import CONFIG_FILE, fetch, is_hub_name
 from meshformer.interop.huggingface.source import HuggingFaceSource
+from meshformer.interop.mesh_at_hand import mesh_at_hand
 from meshformer.interop.source import RunSource, WeightSource
 from meshformer.training.trainer import Trainer
 
@@ -59,6 +61,9 @@ def load(
         )
     if vocab_size is not None:
         opened.set_vocab_size(vocab_size)
-    trainer = opened.trainer(hparams, model)
+    mesh_shape = opened.settings.hparams.copy().parse(hparams).mesh_shape
+    if "mesh_shape" not in dict(assignments(hparams)):
+        mesh_shape = mesh_at_hand(mesh_shape)
+    trainer = opened.trainer(hparams, model, mesh_shape=mesh_shape)
     opened.restore(trainer, weights_only)
     return trainer

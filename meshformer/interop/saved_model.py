@@ -109,10 +109,18 @@ class _Exporter:
         (start, step), problem = self._decoding_steps(), self._problem
         translates, side = self._model.has_encoder, self._model.sides[0]
         filler = -1 if problem.pad_id is None else problem.pad_id
+        vocabulary = self._trainer.vocabulary
+        prefix = vocabulary.prefix if vocabulary and not translates else None
 
         def decode(row: dict[str, tf.Tensor], wanted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             positions = tf.range(self._length)
             given = 0 if translates else tf.reduce_max(row["targets_mask"] * (positions + 1))
+            known, start_id = row[side], tf.constant(prefix[0] if prefix else problem.start_id)
+            if prefix is not None:
+                # The prompt's own first token is the start, unless the tokenizer adds another.
+                is_own = (given > 0) & (tf.equal(known[0], start_id) | (not prefix))
+                start_id, moved = tf.where(is_own, known[0], start_id), tf.cast(is_own, tf.int32)
+                known, given = tf.roll(known, -moved, 0), given - moved
             limit = tf.minimum(given + wanted, self._length)
 
             def extend(ids: tf.Tensor, last: tf.Tensor, at: tf.Tensor) -> list[tf.Tensor]:
@@ -121,11 +129,13 @@ class _Exporter:
                 return [tf.where(positions == at, token, ids), token, at + 1]
 
             def goes_on(_: tf.Tensor, last: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
-                return (at < limit) & ((at <= given) | tf.not_equal(last, problem.eos_id))
+                return (at < limit) & (
+                    (at <= given) | tf.reduce_all(tf.not_equal(last, problem.stop_ids))
+                )
 
             # A control edge would be lost when the call is inlined, so its result is used.
             (zero,) = start(**row | {"targets": tf.zeros(1, tf.int32)})
-            first = [row[side], tf.constant(problem.start_id), zero]
+            first = [known, start_id, zero]
             ids, _, end = tf.while_loop(goes_on, extend, first, parallel_iterations=1)
             count = tf.maximum(end - given, 0)
             return tf.where(positions < count, tf.roll(ids, -given, 0), filler), count

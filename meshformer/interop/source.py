@@ -54,7 +54,7 @@ class WeightSource:
                 "Give the vocabulary that the model was trained with as --vocab."
             )
         if problem:
-            ids = {role: getattr(vocabulary, role) for role in ("start_id", "eos_id", "pad_id")}
+            ids = vocabulary.special_ids()
             self.settings.hparams.problem_hparams = dataclasses.replace(problem, **ids)
         self.vocabulary = vocabulary
 
@@ -93,6 +93,7 @@ class WeightSource:
             model=model or settings.model,
             vocabulary=self.vocabulary,
             precompiled=precompiled,
+            pads_batches=True,
         )
         features = settings.features.items()
         trainer.build({name: np.zeros([1, *shape], dtype) for name, (shape, dtype) in features})

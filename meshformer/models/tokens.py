@@ -49,6 +49,7 @@ class TokenFeature:
             )
         self._segment = _rows(features, f"{name}_segmentation")
         self._position = _rows(features, f"{name}_position")
+        self._start = _rows(features, f"{name}_start")
         real = _rows(features, f"{name}_mask")
         if real is None and self._segment is not None:
             real = tf.minimum(self._segment, 1)
@@ -78,8 +79,9 @@ class TokenFeature:
             # Masked targets are left out of the loss, but those after them depend on them.
             real = tf.sign(tf.cumsum(real, axis=1, reverse=True))
             ids = _shifted(ids, start_id)
-            if segment is not None:
-                ids = tf.where(self._starts, start_id, ids)
+            if segment is not None or self._start is not None:
+                starts = tf.range(ids.shape[1]) < 1 if segment is None else self._starts
+                ids = tf.where(starts, start_id if self._start is None else self._start, ids)
         offsets = tf.range(ids.shape[1])
         if self._position is not None:
             position = self.imported(self._position)

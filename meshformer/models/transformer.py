@@ -25,6 +25,7 @@ class MtfTransformer(TokenFormat, MtfModel):
     """Features are int [batch, length]: `targets`, and `inputs` if the model has an encoder.
 
     Each may come with `_segmentation` and `_position` for packed rows, and with a `_mask`.
+    `targets_start` has, where an example begins, the id to read in place of the start id.
     """
 
     def mtf_model_fn(self, features: Features, mesh: mtf.Mesh) -> tuple[mtf.Tensor, mtf.Tensor]:

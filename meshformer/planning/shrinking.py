@@ -96,7 +96,7 @@ def shrunk(hparams: HParams, model_class: type[MtfModel]) -> HParams:
 
     small.vocab_divisor = math.lcm(8, parts("vocab"))
     if problem := small.problem_hparams:
-        special = max(problem.start_id, problem.eos_id, problem.pad_id or 0)
+        special = max(problem.start_id, *problem.stop_ids, problem.pad_id or 0)
         least = max(_VOCAB_SIZE, special + 1)
         problem.vocab_size = {side: min(size, least) for side, size in problem.vocab_size.items()}
     return small

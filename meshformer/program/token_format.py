@@ -11,7 +11,11 @@ from meshformer.program.batch_format import Batch, BatchFormat
 
 _SIDES = ("inputs", "targets")
 _SUFFIXES = ("", "_segmentation", "_position", "_mask")
-FEATURES = (*(side + suffix for side in _SIDES for suffix in _SUFFIXES), "sample_weight")
+FEATURES = (
+    *(side + suffix for side in _SIDES for suffix in _SUFFIXES),
+    "targets_start",
+    "sample_weight",
+)
 
 
 def _as_ids(name: str, array: np.ndarray) -> np.ndarray:
@@ -43,7 +47,7 @@ def _side(batch: Batch, side: str, problem: ProblemHParams, max_length: int) -> 
             'type encdec or encoder needs "inputs" and "targets"; a decoder needs "targets". '
             "To get outputs from inputs alone, use generate."
         )
-    arrays = {side + s: _as_ids(side + s, batch[side + s]) for s in _SUFFIXES if side + s in batch}
+    arrays = {n: _as_ids(n, batch[n]) for n in FEATURES if n.startswith(side) and n in batch}
     ids = arrays[side]
     for name, array in arrays.items():
         if array.shape != ids.shape:
@@ -54,7 +58,8 @@ def _side(batch: Batch, side: str, problem: ProblemHParams, max_length: int) -> 
             "Cut the rows, or raise max_length."
         )
     size = problem.vocab_size[side]
-    _check_range(side, ids, size, f"the vocabulary of {size} ids")
+    for name in arrays.keys() & {side, f"{side}_start"}:
+        _check_range(name, arrays[name], size, f"the vocabulary of {size} ids")
     if (name := f"{side}_position") in arrays:
         _check_range(name, arrays[name], max_length, f"max_length={max_length}")
     if (name := f"{side}_segmentation") in arrays:

@@ -24,6 +24,7 @@ from meshformer.program.stored import Precompiled, store_programs, user_code
 from meshformer.program.target import PLATFORMS
 from meshformer.program.token_format import TokenFormat
 from meshformer.runs.batches import evaluation_batches, training_batches
+from meshformer.runs.config_file import with_config
 from meshformer.runs.decoding import decode_options
 from meshformer.runs.flags import Overrides, TrainFlags, as_text
 from meshformer.runs.settings import checked_flags, set_up
@@ -58,8 +59,8 @@ def _steps(
     """Those of `train`, `eval` and `decode`. Greedy decoding and sampling are always among them."""
     hparams, model = compiler.hparams, feeder.formats[ModeKeys.PREDICT]
     steps = feeder.steps(ModeKeys.TRAIN, training_batches(data.train, hparams, 0).get(0, [0]))
-    for batch in itertools.islice(evaluation_batches(data.eval, hparams, 1), 1):
-        steps += feeder.steps(ModeKeys.EVAL, batch)
+    for batch in itertools.chain(*evaluation_batches(data.eval, hparams, 1).values()):
+        steps += [x for x in feeder.steps(ModeKeys.EVAL, batch) if x not in steps]
     if isinstance(model, TokenFormat) and model.has_decoder and hparams.decoder_type != "denoising":
         options = decode_options(decode_hparams, model.has_encoder)
         for beams in sorted({1, options.beam_size}):
@@ -128,8 +129,8 @@ def compile(
     """
     platform, decode_hparams = _platform(platform, topology), as_text(decode_hparams)
     DecodeOptions().parse(decode_hparams)
-    given = checked_flags(TrainFlags.of(output_dir, flags | {"precompiled": False}))
-    settings, data, _ = set_up(given, RunFolder(given.output_dir))
+    given = checked_flags(TrainFlags.of(with_config(output_dir, flags) | {"precompiled": False}))
+    settings, data, *_ = set_up(given, RunFolder(given.output_dir))
     require_xla(settings.hparams)
     if topology:
         from meshformer.backends.xla.topology import Topology

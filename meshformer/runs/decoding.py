@@ -50,7 +50,8 @@ class Decoder:
         if trainer.vocabulary is None:
             raise MeshformerError(f"{NO_VOCABULARY} Trainer.generate takes ids.")
         self._generator, self._vocabulary = trainer.generator, trainer.vocabulary
-        self.options = decode_options(given, trainer.generator.translates)
+        self.translates = trainer.generator.translates
+        self.options = decode_options(given, self.translates)
         self.cluster = trainer.backend.cluster
         self.cluster.require_agreement(self.options.values())
         self._seen = collections.Counter[int]()

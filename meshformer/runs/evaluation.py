@@ -10,7 +10,10 @@ from typing import Any
 
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError, check_count
-from meshformer.data import DataSpec, Split, prepare_eval
+from meshformer.config.hparams import HParams
+from meshformer.config.mesh import parse_mesh_shape
+from meshformer.data import DataSpec, Mixture, Split, prepare_eval
+from meshformer.data.store.versions import READING
 from meshformer.runs.batches import evaluation_batches
 from meshformer.runs.flags import NO_VOCABULARY, Overrides, TrainFlags, data_spec
 from meshformer.runs.opening import open_run
@@ -24,23 +27,38 @@ from meshformer.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
+_FAR_LARGER = 8
 
 
-def _split(trainer: Trainer, flags: DataSpec) -> Split:
+def _split(trainer: Trainer, flags: DataSpec) -> Split | Mixture:
     problem, vocabulary = trainer.hparams.problem_hparams, trainer.vocabulary
     if not problem or not vocabulary:
         raise MeshformerError(f"{NO_VOCABULARY} Trainer.evaluate takes ids.")
     spec = DataSpec.from_json(trainer.settings.data or {}).overridden_by(flags)
     has_inputs = problem.has_inputs and trainer.hparams.transformer_type != "decoder"
-    split = prepare_eval(dataclasses.replace(spec, vocab=None), has_inputs, vocabulary)
+    spec, reading = dataclasses.replace(spec, vocab=None), trainer.settings.data_reading
+    reading = READING if flags.eval_data or flags.train_data else reading
+    split = prepare_eval(spec, has_inputs, vocabulary, reading, trainer.hparams.max_length)
     trainer.backend.cluster.require_agreement({"the data's fingerprint": split.fingerprint})
     return split
 
 
-def _evaluate(trainer: Trainer, split: Split, steps: int | None, callbacks: list[Callback]) -> Logs:
+def _evaluate(
+    trainer: Trainer, split: Split | Mixture, steps: int | None, callbacks: list[Callback]
+) -> Logs:
     batches = evaluation_batches(split, trainer.hparams, steps)
     with contextlib.closing(Callbacks(callbacks, trainer)) as called:
         return loops.evaluate(trainer.engine, batches, called, None)
+
+
+def _fit_batch(trainer: Trainer, stored: HParams) -> None:
+    """The batch of a far larger mesh would not fit this one, and no metric depends on its size."""
+    hparams = trainer.hparams
+    before, now = (math.prod(parse_mesh_shape(x.mesh_shape).values()) for x in (stored, hparams))
+    is_free = not (hparams.stateful or hparams.moe_padding_takes_capacity)
+    if is_free and before > _FAR_LARGER * now and "batch_size" not in hparams.given:
+        parts = hparams.num_microbatches
+        hparams.batch_size = parts * math.ceil(hparams.batch_size * now / before / parts)
 
 
 def evaluate(
@@ -61,6 +79,8 @@ def evaluate(
     trainer, source = open_run(output_dir, hparams, spec, checkpoint_step, t2t_usr_dir, precompiled)
     source.restore(trainer, weights_only=True)
     log.info(trainer.summary())
+    if not (eval_steps or precompiled):
+        _fit_batch(trainer, source.settings.hparams)
     metrics = _evaluate(trainer, _split(trainer, spec), eval_steps, listed(callbacks))
     return {"step": trainer.step} | metrics
 

@@ -1,11 +1,14 @@
 """What a job is told. The names are those of the command line's flags."""
 
 import dataclasses
+import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import click
 
 from meshformer.config.errors import MeshformerError, check_count, either, suggestion
 from meshformer.config.files import local_path
@@ -26,11 +29,16 @@ NO_VOCABULARY = (
 # "a=1,b=2", or a mapping.
 Overrides = str | Mapping[str, Any]
 
-_DATA_FLAGS = [field.name for field in dataclasses.fields(DataSpec)]
+DATA_FLAGS = [field.name for field in dataclasses.fields(DataSpec)]
 _LEAST = {
     **dict.fromkeys(["train_steps", "keep_checkpoint_max"], 0),
     **dict.fromkeys(["eval_steps", "local_eval_frequency", "log_step_count_steps"], 1),
     "eval_early_stopping_steps": 1,
+}
+_TYPES: dict[str, click.ParamType] = {
+    **dict.fromkeys([*_LEAST, "random_seed"], click.INT),
+    **dict.fromkeys(["epochs", "eval_timeout_mins"], click.FLOAT),
+    **dict.fromkeys(["profile", "precompiled"], click.BOOL),
 }
 
 
@@ -48,15 +56,27 @@ def as_text(overrides: Overrides) -> str:
     return ",".join(f"{name}={text(value)}" for name, value in overrides.items())
 
 
+def _typed(name: str, value: Any) -> Any:
+    """A config file gives every value as text."""
+    if isinstance(value, list):
+        raise MeshformerError(f"{name} takes one value, and is {value!r}.")
+    if not isinstance(value, str) or name not in _TYPES:
+        return value
+    try:
+        return _TYPES[name].convert(value, None, None)
+    except click.BadParameter as error:
+        raise MeshformerError(f"{name}: {error.message}") from None
+
+
 def data_spec(flags: Mapping[str, Any], others: list[str] | None = None) -> DataSpec:
     """`others` are the names that the job takes beside the data flags."""
-    for name in flags.keys() - {*_DATA_FLAGS}:
+    for name in flags.keys() - {*DATA_FLAGS}:
         if name in ("workers", "max_restarts", "worker_timeout"):
             raise MeshformerError(
                 f"{name} starts processes, so only the command line has it. From Python, start "
                 "each worker yourself, under TF_CONFIG, srun or mpirun."
             )
-        known = [*_DATA_FLAGS, *(others or ())]
+        known = [*DATA_FLAGS, *(others or ())]
         hint = suggestion(name, known, "meshformer train --help")
         raise MeshformerError(f"unknown argument {name!r}. {hint}")
     return DataSpec(**flags)
@@ -98,14 +118,28 @@ class TrainFlags:
     t2t_usr_dir: str | None = None
     profile: bool = False
     precompiled: bool = False
+    epochs: float | None = None
 
     @classmethod
-    def of(cls, output_dir: str | Path | None, flags: Mapping[str, Any]) -> "TrainFlags":
-        if output_dir is None:
-            raise MeshformerError("--output_dir is missing. Name a folder for the run.")
-        names = [field.name for field in dataclasses.fields(cls)][2:]
+    def names(cls) -> list[str]:
+        own = [field.name for field in dataclasses.fields(cls) if field.name != "data"]
+        return [*own, *DATA_FLAGS]
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> "TrainFlags":
+        names = [name for name in cls.names() if name not in DATA_FLAGS]
         data = data_spec({name: x for name, x in flags.items() if name not in names}, names)
-        own = {name: x for name, x in flags.items() if name in names and x is not None}
+        own = {
+            name: _typed(name, x) for name, x in flags.items() if name in names and x is not None
+        }
+        if (output_dir := own.pop("output_dir", None)) is None:
+            raise MeshformerError("--output_dir is missing. Name a folder for the run.")
+        if "epochs" in own and not (
+            isinstance(x := own["epochs"], int | float) and 0 < x < math.inf
+        ):
+            raise MeshformerError(f"epochs must be a number above 0, and is {x!r}.")
+        if "epochs" in own and "train_steps" in own:
+            raise MeshformerError("--epochs and --train_steps both say when to stop. Keep one.")
         for name in own.keys() & _LEAST.keys():
             check_count(name, own[name], _LEAST[name])
         if own.get("schedule", SCHEDULES[0]) not in SCHEDULES:

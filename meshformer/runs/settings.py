@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 
 from meshformer.backends import resolve_mesh_impl
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
@@ -12,14 +13,17 @@ from meshformer.config.options import assignments
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.registry import HPARAMS, MODELS
 from meshformer.config.schedule import warn_of_jump
-from meshformer.data import DataSpec, PairSplit, PreparedData, prepare
+from meshformer.data import DataSpec, PreparedData, prepare
+from meshformer.data.store.versions import READING
 from meshformer.interop.huggingface.source import HuggingFaceSource
 from meshformer.interop.loading import open_source
 from meshformer.interop.source import ForeignSource, WeightSource
 from meshformer.program import Target
 from meshformer.program.stored import stored_indexes
 from meshformer.runs import usr_dir
+from meshformer.runs.batches import training_batches
 from meshformer.runs.flags import NO_VOCABULARY, TrainFlags
+from meshformer.runs.lengths import fit_decoding_limits, fit_rows
 from meshformer.training.feeder import SHUFFLING_BREAKS_STATE
 
 log = logging.getLogger(__name__)
@@ -61,9 +65,6 @@ def _settings(flags: TrainFlags, earlier: WeightSource | None, resumes: bool) ->
     if earlier and flags.hparams_set and not is_own_set:
         settings.hparams = earlier.hparams_from(get_hparams(flags.hparams_set))
     settings.hparams.parse(flags.hparams)
-    # The hparam is where the schedule ends. Named outright, it need not be where this run stops.
-    if flags.train_steps is not None and "train_steps" not in dict(assignments(flags.hparams)):
-        settings.hparams.train_steps = flags.train_steps
     if flags.random_seed is not None:
         settings.seed = flags.random_seed
     settings.hparams_set = flags.hparams_set or settings.hparams_set
@@ -76,6 +77,7 @@ def _settings(flags: TrainFlags, earlier: WeightSource | None, resumes: bool) ->
     if earlier and earlier.vocabulary and is_new_vocab:
         log.warning(f"--vocab={flags.data.vocab} is not used: the model keeps its own vocabulary.")
     settings.data = stored.overridden_by(flags.data).to_json()
+    settings.data_reading = settings.data_reading if resumes else READING
     return settings
 
 
@@ -111,7 +113,7 @@ def _prepare_data(
         )
     if not (problem or precompiled or hparams.layout == AUTO_LAYOUT):
         _check_layout(hparams, settings.model, has_inputs and spec.has_inputs is not False)
-    data = prepare(spec, has_inputs, vocabulary)
+    data = prepare(spec, has_inputs, vocabulary, settings.data_reading, hparams.max_length)
     if earlier and not vocabulary:
         earlier.use_vocabulary(data.vocabulary)
         problem = earlier.settings.hparams.problem_hparams
@@ -119,12 +121,15 @@ def _prepare_data(
     return data
 
 
-def _fit_rows_to_pairs(hparams: HParams, data: PreparedData) -> None:
-    """A pretrained T5 allows rows far longer than most pairs, and each step would pay for them."""
-    splits = [split for split in (data.train, data.eval) if isinstance(split, PairSplit)]
-    if splits and hparams.position_encoding != "learned":
-        longest = max(int(block.max()) for split in splits for block in split.lengths())
-        hparams.max_length = min(hparams.max_length, max(128, 1 << (longest - 1).bit_length()))
+def _last_step(flags: TrainFlags, settings: RunSettings, data: PreparedData) -> int:
+    hparams, last_step = settings.hparams, flags.train_steps
+    if flags.epochs:
+        rows = training_batches(data.train, hparams, settings.seed).rows_per_epoch
+        last_step = math.ceil(round(flags.epochs * rows / hparams.batch_size, 9))
+    # The hparam is where the schedule ends. Named outright, it need not be where this run stops.
+    if last_step is not None and "train_steps" not in dict(assignments(flags.hparams)):
+        hparams.train_steps = last_step
+    return hparams.train_steps if last_step is None else last_step
 
 
 def _warn_of_changes(before: HParams, after: HParams) -> None:
@@ -135,8 +140,8 @@ def _warn_of_changes(before: HParams, after: HParams) -> None:
 
 def set_up(
     flags: TrainFlags, folder: RunFolder
-) -> tuple[RunSettings, PreparedData, WeightSource | None]:
-    """The settings, the data, and the source of the first weights if the run has none yet."""
+) -> tuple[RunSettings, PreparedData, WeightSource | None, int]:
+    """The settings, the data, the source of the first weights if any, and the step to reach."""
     has_checkpoint = bool(folder.checkpoints.steps())
     origin = folder.path if folder.began_in_t2t else flags.warm_start_from
     start = open_source(origin) if origin and not has_checkpoint else None
@@ -146,12 +151,16 @@ def set_up(
     settings = _settings(flags, earlier, resumes or folder.began_in_t2t)
     if earlier and has_checkpoint:
         _warn_of_changes(earlier.settings.hparams, settings.hparams)
-        warn_of_jump(earlier.settings.hparams, settings.hparams, folder.checkpoints.steps()[-1])
     data = _prepare_data(settings, earlier, flags.precompiled)
     sets_length = flags.hparams_set or "max_length" in dict(assignments(flags.hparams))
     if isinstance(start, HuggingFaceSource) and not sets_length:
-        _fit_rows_to_pairs(settings.hparams, data)
+        fit_rows(settings.hparams, data)
+    if not (resumes or folder.began_in_t2t):
+        fit_decoding_limits(settings.hparams, data)
+    last_step = _last_step(flags, settings, data)
+    if earlier and has_checkpoint:
+        warn_of_jump(earlier.settings.hparams, settings.hparams, folder.checkpoints.steps()[-1])
     if resumes and settings.data_fingerprint not in (None, data.fingerprint):
         log.warning("the data has changed since the checkpoint, so the batches to come differ too.")
     settings.data_fingerprint = data.fingerprint
-    return settings, data, start
+    return settings, data, start, last_step

@@ -16,9 +16,10 @@ from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
 from meshformer.config.modes import ModeKeys
 from meshformer.config.schedule import warn_if_short
-from meshformer.data import PreparedData, prefetch
+from meshformer.data import Mixture, PreparedData, TrainBatches, prefetch
 from meshformer.interop.source import WeightSource
 from meshformer.runs.batches import evaluation_batches, training_batches
+from meshformer.runs.config_file import with_config, write_config
 from meshformer.runs.evaluation import evaluate_on_schedule
 from meshformer.runs.flags import TrainFlags
 from meshformer.runs.settings import checked_flags, set_up
@@ -32,6 +33,7 @@ from meshformer.training.callbacks import (
     listed,
     needs_no_results,
 )
+from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs
 from meshformer.training.reporting import MetricsLog, Profiler, Progress, TensorBoard
 from meshformer.training.restoring import naming_changes, restore_newest
@@ -81,6 +83,23 @@ class ResumedStopping(EarlyStopping):
                 self.on_epoch_end(0, {"val_loss": loss})
 
 
+class EpochCounts(Callback):
+    """Adds to each step's metrics how often each source of a mixture has been read."""
+
+    def __init__(self, names: list[str], batches: TrainBatches) -> None:
+        self._names, self._batches = [f"{name}/epochs" for name in names], batches
+
+    def on_step_result(self, result: StepResult) -> None:
+        result.logs.update(zip(self._names, self._batches.epochs(result.step), strict=True))
+
+
+def _announce_epochs(data: PreparedData, batches: TrainBatches, last_step: int) -> None:
+    names = data.train.parts if isinstance(data.train, Mixture) else ["the training data"]
+    counts = zip(names, batches.epochs(last_step), strict=True)
+    parts = ", ".join(f"{round(count, 3):,g} epochs of {name}" for name, count in counts)
+    log.info(f"By step {last_step:,} the run reads {parts}.")
+
+
 def _resume(trainer: Trainer, folder: RunFolder, start: WeightSource | None) -> None:
     cluster = trainer.backend.cluster
     if cluster.is_chief:
@@ -107,14 +126,14 @@ def _resume(trainer: Trainer, folder: RunFolder, start: WeightSource | None) -> 
 
 
 def _epochs(
-    trainer: Trainer, data: PreparedData, flags: TrainFlags, last_step: int
+    trainer: Trainer, source: TrainBatches, data: PreparedData, flags: TrainFlags, last_step: int
 ) -> Iterator[loops.Epoch]:
     """The stretches between checkpoints, which end at the same steps if a run is resumed."""
     hparams, every = trainer.hparams, flags.local_eval_frequency
-    source, rows = training_batches(data.train, hparams, trainer.seed), trainer.engine.local_rows()
+    rows = trainer.engine.local_rows()
     batches = prefetch(source.get(step, rows) for step in range(trainer.step, last_step))
 
-    def validation() -> loops.Batches:
+    def validation() -> loops.Named:
         return evaluation_batches(data.eval, hparams, flags.eval_steps)
 
     with contextlib.closing(batches):
@@ -151,9 +170,10 @@ def train(output_dir: str | Path | None = None, *, callbacks: Any = None, **flag
 
     On Ctrl-C or SIGTERM it saves, and raises a `KeyboardInterrupt` that has the `trainer`.
     """
+    flags = with_config(output_dir, flags)
     if cluster_spec().is_evaluator:
         flags |= {"schedule": "continuous_eval"}
-    given = checked_flags(TrainFlags.of(output_dir, flags))
+    given = checked_flags(TrainFlags.of(flags))
     if "train" not in given.schedule:
         return evaluate_on_schedule(given, listed(callbacks))
     if given.eval_early_stopping_steps and given.schedule == "train":
@@ -163,7 +183,8 @@ def train(output_dir: str | Path | None = None, *, callbacks: Any = None, **flag
 
 def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
     folder = RunFolder(flags.output_dir)
-    settings, data, start = set_up(flags, folder)
+    began = bool(folder.checkpoints.steps())
+    settings, data, start, last_step = set_up(flags, folder)
     trainer = Trainer(
         settings.hparams,
         seed=settings.seed,
@@ -172,7 +193,6 @@ def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
         precompiled=flags.programs() if flags.precompiled else None,
     )
     trainer.settings = dataclasses.replace(settings, hparams=trainer.hparams)
-    last_step = trainer.hparams.train_steps if flags.train_steps is None else flags.train_steps
     timing = {"--train_steps": last_step} | {
         n: getattr(flags, n)
         for n in ("schedule", "eval_steps", "local_eval_frequency", "eval_early_stopping_steps")
@@ -188,10 +208,18 @@ def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
         if trainer.backend.target.mesh_impl != "xla":
             _warn_if_too_large(trainer)
         _resume(trainer, folder, start)
+        if cluster.is_chief:
+            write_config(folder, flags, settings, began)
+        source = training_batches(data.train, trainer.hparams, trainer.seed)
         own = _callbacks(flags, last_step, settings.keep_checkpoint_max)
+        if isinstance(data.train, Mixture):
+            own.insert(0, EpochCounts(list(data.train.parts), source))
+        _announce_epochs(data, source, last_step)
         called = Callbacks([stop, trainer.history, *own, *callbacks], trainer)
         with handling(stop.handle):
-            loops.train(trainer.engine, _epochs(trainer, data, flags, last_step), called, None)
+            loops.train(
+                trainer.engine, _epochs(trainer, source, data, flags, last_step), called, None
+            )
         if not folder.checkpoints.steps():
             trainer.save(folder.path)
     log.info(f"Step {trainer.step} is saved in {folder.path}.")

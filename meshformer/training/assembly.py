@@ -33,7 +33,7 @@ def require_xla(hparams: HParams) -> None:
 
 
 def _compiled_here(
-    hparams: HParams, model: "type[MtfModel] | str", seed: int
+    hparams: HParams, model: "type[MtfModel] | str", seed: int, pads_batches: bool
 ) -> tuple[ProgramSource, Backend]:
     from meshformer import planning
     from meshformer.compat import hide_gpus
@@ -46,7 +46,7 @@ def _compiled_here(
         hide_gpus()
     if hparams.layout == AUTO_LAYOUT:
         hparams.layout = backend.cluster.exchange(planning.choose_layout(hparams, model_class))[0]
-    return Compiler(hparams, model_class, backend.target, backend.memory), backend
+    return Compiler(hparams, model_class, backend.target, backend.memory, pads_batches), backend
 
 
 def make_engine(
@@ -54,6 +54,7 @@ def make_engine(
     model: "type[MtfModel] | str",
     seed: int,
     precompiled: Precompiled | None = None,
+    pads_batches: bool = False,
 ) -> Engine:
     """Settles `layout=auto` in `hparams`. With `precompiled`, TensorFlow is not loaded."""
     learning_rate(hparams, 0)
@@ -65,7 +66,7 @@ def make_engine(
         platform = backend.target.platform
         source = StoredPrograms(precompiled, hparams, model_name(model), platform, seed)
     else:
-        source, backend = _compiled_here(hparams, model, seed)
+        source, backend = _compiled_here(hparams, model, seed, pads_batches)
     agreed = hparams.values() | {"the seed": seed, "the model": model_name(model)}
     backend.cluster.require_agreement(agreed)
     engine = Engine(hparams, Executor(source, backend))

@@ -1,5 +1,6 @@
 """The training, evaluation and prediction loops, for `Trainer` and the command line alike."""
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -11,9 +12,11 @@ from meshformer.config.errors import MeshformerError
 from meshformer.program.batch_format import padded
 from meshformer.training.callbacks import Callbacks
 from meshformer.training.engine import Engine, StepResult
-from meshformer.training.metrics import Logs
+from meshformer.training.metrics import Logs, Totals
 
 Batches = Iterable[Mapping[str, Any]]
+# Several sets of batches, whose metrics are also given one by one, as NAME/loss.
+Named = dict[str, Batches]
 
 
 class Epoch(NamedTuple):
@@ -24,7 +27,7 @@ class Epoch(NamedTuple):
 
     number: int
     batches: Batches
-    validation: Callable[[], Batches] | None = None
+    validation: Callable[[], Batches | Named] | None = None
     validates_if_stopped: bool = False
     validation_rows: int | None = None
 
@@ -79,20 +82,28 @@ def train(engine: Engine, epochs: Iterable[Epoch], callbacks: Callbacks, rows: i
         callbacks.close()
 
 
-def evaluate(engine: Engine, batches: Batches, callbacks: Callbacks, rows: int | None) -> Logs:
+def evaluate(
+    engine: Engine, batches: Batches | Named, callbacks: Callbacks, rows: int | None
+) -> Logs:
     callbacks.trainer.stop_evaluating = False
     callbacks.call("on_test_begin", {})
+    sets = batches if isinstance(batches, dict) else {"": batches}
     totals, index = engine.totals(), -1
-    for index, batch in enumerate(batches):
+    by_name = collections.defaultdict[str, Totals](engine.totals)
+    for index, (name, batch) in enumerate((key, x) for key in sets for x in sets[key]):
         callbacks.call("on_test_batch_begin", index, {})
-        totals.merge(engine.test_step(batch, rows))
+        totals.merge(result := engine.test_step(batch, rows))
+        by_name[name].merge(result)
         callbacks.call("on_test_batch_end", index, totals.report())
         if callbacks.trainer.stop_evaluating:
             break
     if index < 0:
         raise MeshformerError("there is nothing to evaluate: the data gave no batch.")
-    callbacks.call("on_test_end", totals.report())
-    return totals.report()
+    logs = totals.report()
+    for name in filter(None, by_name):
+        logs |= {f"{name}/{metric}": value for metric, value in by_name[name].report().items()}
+    callbacks.call("on_test_end", dict(logs))
+    return logs
 
 
 def predict(engine: Engine, batches: Batches, callbacks: Callbacks, rows: int | None) -> np.ndarray:

@@ -14,6 +14,7 @@ from rich.console import Console
 
 from meshformer.backends.peaks import mesh_peak
 from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.config.errors import printable
 from meshformer.config.files import local_path
 from meshformer.training.callbacks import Callback
 from meshformer.training.engine import StepResult
@@ -135,6 +136,7 @@ def describe(metrics: Logs) -> str:
         if name.removeprefix("val_") not in hidden
         and not name.endswith("_per_second")
         and "expert_load/" not in name
+        and not name.endswith(("/tokens", "/perplexity", "/accuracy", "/accuracy_per_sequence"))
     ]
     if "learning_rate" in metrics:
         parts.append(f"lr {metrics['learning_rate']:.3g}  grad norm {metrics['gradient_norm']:.3g}")
@@ -175,7 +177,7 @@ class Progress(Reporter):
     def on_step_result(self, result: StepResult) -> None:
         super().on_step_result(result)
         if self._bar:
-            shown = describe(self.metrics()) if self._work["steps"] else None
+            shown = printable(describe(self.metrics())) if self._work["steps"] else None
             self._bar.update(self._task, completed=result.step, description=shown)
 
     def report(self, step: int, split: str, metrics: Logs) -> None:
@@ -185,7 +187,7 @@ class Progress(Reporter):
         if split == "train" and self._last_step and step < self._last_step:
             seconds = round((self._last_step - step) / metrics["steps_per_second"])
             line += f"  {seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02} left"
-        print(line, file=sys.stderr, flush=True)
+        print(printable(line), file=sys.stderr, flush=True)
 
     def close(self) -> None:
         if self._bar:

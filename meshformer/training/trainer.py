@@ -64,7 +64,8 @@ class Trainer:
     """A model with its weights on a mesh. It keeps its own copy of `hparams`.
 
     A transformer learns its vocabulary's size from `vocab_size`, from `vocabulary` (which also
-    lets `generate` take text), or from `hparams.problem_hparams`.
+    lets `generate` take text), or from `hparams.problem_hparams`. Unless it `pads_batches`, a
+    `batch_size` that the mesh does not divide is refused.
     """
 
     def __init__(
@@ -76,10 +77,11 @@ class Trainer:
         *,
         vocabulary: Vocabulary | None = None,
         precompiled: Precompiled | None = None,
+        pads_batches: bool = False,
     ) -> None:
         model = model or "mtf_transformer"
         self.hparams, self.vocabulary = _with_problem(hparams, vocab_size, vocabulary), vocabulary
-        self.engine = make_engine(self.hparams, model, seed, precompiled)
+        self.engine = make_engine(self.hparams, model, seed, precompiled, pads_batches)
         self.backend = self.engine.backend
         self.generator = Generator(self.hparams, self.engine.executor)
         self.settings = RunSettings(self.hparams, model_name(model), seed)

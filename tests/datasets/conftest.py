@@ -1,15 +1,15 @@
-import urllib.request
 from pathlib import Path
-from urllib.request import urlopen
 
 import pytest
+import requests
+from requests import get
 
 SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 def open_on_loopback(url, **options):
     assert url.startswith("http://127.0.0.1:"), f"a test tried to download {url}"
-    return urlopen(url, **options)
+    return get(url, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def isolated(tmp_path, monkeypatch):
     """An empty cache and working folder, and no way to a real download host."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(urllib.request, "urlopen", open_on_loopback)
+    monkeypatch.setattr(requests, "get", open_on_loopback)
     monkeypatch.chdir(tmp_path)
 
 

@@ -3,12 +3,12 @@ import hashlib
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from meshformer.config.errors import MeshformerError
 from meshformer.data import DataSpec, Download, prepare
-from meshformer.data.readers import download
 from meshformer.problems.language_models import LanguagemodelTinyShakespeare
 
 TEXT = b"abcdefghij" * 10
@@ -33,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     """Answers with its `replies` in turn: a status, or a body."""
-    monkeypatch.setattr(download, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.replies = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -54,7 +54,9 @@ def test_errors_and_broken_transfers_are_retried(server, file):
     assert os.listdir("tmp") == ["a.txt.gz"]
 
 
-@pytest.mark.parametrize(("replies", "cause"), [([404], "404"), ([b"x"] * 4, "wrong SHA-256")])
+@pytest.mark.parametrize(
+    ("replies", "cause"), [([404] * 4, "404"), ([PACKED[::-1]] * 4, "wrong SHA-256")]
+)
 def test_a_failed_download_leaves_nothing_and_says_what_to_do(replies, cause, server, file):
     server.replies += replies
     with pytest.raises(MeshformerError, match=f"{cause}.*--tmp_dir"):
@@ -66,6 +68,11 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(replies, cause, se
 def test_a_copy_in_tmp_dir_is_used(name, file, write, tmp_path):
     path = write(name, PACKED if name.endswith(".gz") else TEXT)
     assert str(file.fetch(tmp_path)) == path
+
+
+def test_a_file_url_is_copied(write, tmp_path):
+    url = (tmp_path / write("source/a.txt", TEXT)).as_uri()
+    assert Download(url, hashlib.sha256(TEXT).hexdigest()).fetch("tmp").read_bytes() == TEXT
 
 
 def test_another_file_of_the_same_name_is_left_alone(file, write, tmp_path):

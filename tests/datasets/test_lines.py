@@ -1,11 +1,15 @@
+import bz2
 import gzip
 import io
 import os
+import zipfile
 
+import numpy as np
+import pyarrow
 import pytest
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data import read_lines
+from meshformer.data import read_lines, read_text
 from meshformer.data.readers import lines
 
 LINES = ["Grüße", "", "日本語 👩‍💻", "last"]
@@ -21,15 +25,20 @@ SAVED = {
     "utf-16-be": ("\ufeff" + TEXT).encode("utf-16-be"),
     "utf-32": TEXT.encode("utf-32"),
     "gzip": gzip.compress(TEXT.encode("utf-8-sig"), mtime=0),
+    "zstd in two frames": b"".join(
+        pyarrow.compress(part.encode(), "zstd", asbytes=True) for part in (TEXT[:9], TEXT[9:])
+    ),
     "joined with cat": "".join(f"\ufeff{line}\n" for line in LINES).encode(),
 }
 
 
-@pytest.mark.parametrize("block_size", [3, 5, 2**16])
 @pytest.mark.parametrize("form", SAVED)
-def test_every_way_of_saving_gives_the_same_lines(form, block_size, write, monkeypatch):
-    monkeypatch.setattr(lines, "_BLOCK_SIZE", block_size)
-    assert list(read_lines(write("a.txt", SAVED[form]))) == LINES
+def test_every_way_of_saving_gives_the_same_lines(form, write, monkeypatch):
+    path = write("a.txt", SAVED[form])
+    assert list(read_lines(path)) == LINES
+    for length in (1, 2, 3, 2**16):
+        monkeypatch.setattr(lines, "_PIECE_LENGTH", length)
+        assert "".join(read_text(path)).replace("\ufeff", "").splitlines() == LINES
 
 
 def test_only_real_line_ends_end_a_line():
@@ -58,6 +67,7 @@ def test_another_encoding_is_refused_at_its_line_until_it_is_named(write):
     [
         ("abc\n".encode("utf-16-le"), None, "line 1: .*zero byte.*utf-16-le"),
         (SAVED["gzip"][:-9], None, "cannot unpack"),
+        (SAVED["zstd in two frames"][:-3], None, "cannot read .*Truncated"),
         ("a\né".encode()[:-1], None, "line 2: byte 0xc3"),
         (b"a", "klingon", "unknown encoding"),
         (b"a", "base64", "unknown encoding"),
@@ -72,3 +82,41 @@ def test_an_endless_line_is_refused(write, monkeypatch):
     monkeypatch.setattr(lines, "MAX_LINE_LENGTH", 10)
     with pytest.raises(MeshformerError, match="line 2: it is longer than 10"):
         list(read_lines(write("a.txt", "short\n" + "x" * 11)))
+
+
+def saved(save):
+    save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def zipped(*names):
+    def save(file):
+        with zipfile.ZipFile(file, "w") as archive:
+            for name in names:
+                archive.writestr(zipfile.ZipInfo(name), "<a/>")
+
+    return saved(save)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", zipped("[Content_Types].xml", "_rels/.rels", "xl/a"), "spreadsheet.*as CSV"),
+        ("a.txt", zipped("a.txt"), r"an archive \(zip\)"),
+        ("a.txt.bz2", bz2.compress(TEXT.encode()), r"compressed \(bz2\)"),
+        ("a.pdf", b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n", r"a document \(pdf\)"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "image/png"),
+        ("a.npy", saved(lambda file: np.save(file, np.arange(9))), r"binary file \(.npy\)"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_none_of_ours_is_named_for_what_it_is(name, content, message, write):
+    with pytest.raises(MeshformerError, match=message) as error:
+        list(read_lines(write(name, content)))
+    assert "encoding" not in str(error.value)
+
+
+def test_a_callers_stream_stays_open():
+    stream = io.BytesIO(b"a\nb\n")
+    assert next(read_lines(stream)) == "a" and not stream.closed

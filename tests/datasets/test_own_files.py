@@ -1,10 +1,18 @@
+import csv
 import gzip
+import io
 import json
+from unittest import mock
 
+import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
 
 from meshformer.config.errors import MeshformerError
 from meshformer.data import DatasetSplit, read_lines
+from meshformer.data.readers import json_files, own_files
 from meshformer.data.readers.own_files import OwnFiles
 
 PAIRS = [
@@ -30,7 +38,25 @@ def numbered(text, delimiter):
 
 def samples(*arguments, **options):
     found = OwnFiles(*arguments, **options).generate_samples("", "", DatasetSplit.TRAIN)
-    return [tuple("".join(text) for text in sample.values()) for sample in found]
+    return [tuple("".join(x[side]) for side in ("inputs", "targets") if side in x) for x in found]
+
+
+def arrow(save, make=lambda a, b: {"id": 7, "en": a, "de": b, "audio": {"bytes": b"\xff"}}):
+    save(pa.Table.from_pylist([make(*pair) for pair in PAIRS]), file := io.BytesIO())
+    return file.getvalue()
+
+
+def write_stream(table, file):
+    with pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+
+
+def as_csv_writes(rows, **options):
+    csv.writer(file := io.StringIO(), delimiter="\t", **options).writerows(rows)
+    return file.getvalue()
+
+
+OBJECTS = [{"prompt": a, "completion": b} for a, b in PAIRS]
 
 
 TABLES = {
@@ -53,6 +79,20 @@ TABLES = {
     "other_keys.jsonl": records(lambda a, b: {"id": "x1", "en": a, "de": b, "source": "web"}),
     "nested.json": records(lambda a, b: {"translation": {"en": a, "de": b}}),
     "arrays.jsonl": records(lambda a, b: [a, b]),
+    "one_line.json": json.dumps(OBJECTS),
+    "indented.json": json.dumps(OBJECTS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
+    "array.jsonl": json.dumps(OBJECTS, indent=1),
+    "wrapped.json": json.dumps({"version": "1.1", "data": OBJECTS}, indent=1),
+    "rows.json": json.dumps(PAIRS),
+    "split.json": json.dumps({"columns": ["en", "de"], "index": [0, 1, 2], "data": PAIRS}),
+    "packed.json.zst": pa.compress(json.dumps(OBJECTS).encode(), "zstd", asbytes=True),
+    "csv_module.tsv": as_csv_writes(PAIRS),
+    "pandas.tsv": as_csv_writes([("", "en", "de"), *((i, *x) for i, x in enumerate(PAIRS))]),
+    "flat.parquet": arrow(parquet.write_table),
+    "no_suffix": arrow(parquet.write_table),
+    "nested.parquet": arrow(parquet.write_table, lambda a, b: {"translation": {"id": a, "de": b}}),
+    "file.feather": arrow(feather.write_feather),
+    "stream.arrow": arrow(write_stream),
     "json.txt": records(lambda a, b: {"en": a, "de": b}),
 }
 
@@ -70,6 +110,42 @@ def test_columns_by_name_or_number(columns, write):
 
 def test_a_csv_cell_may_span_lines(write):
     assert samples(write("a.csv", 'en,de\r\n"a\r\nb",c\r\n')) == [("a\nb", "c")]
+
+
+CELLS = st.text('ab "\t\n,', min_size=1, max_size=6).map(lambda text: f"x{text}y")
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5), st.sampled_from([0, 1]))
+def test_any_tsv_of_the_csv_module_comes_back(tmp_path_factory, rows, quoting):
+    path = tmp_path_factory.getbasetemp() / "written.tsv"
+    path.write_bytes(as_csv_writes([("source", "target"), *rows], quoting=quoting).encode())
+    with mock.patch.object(own_files.logger, "warning") as warning:
+        found = samples(str(path))
+    assert found == rows or "a quote opens here" in warning.call_args_list[0].args[0]
+
+
+def test_a_quoted_line_end_far_down_a_tsv(write):
+    rows = [(f"a {i}", f"b {i}") for i in range(300)] + [("c d", "e\n\nf"), ("g h", "i j")]
+    assert samples(write("a.tsv", as_csv_writes(rows))) == rows
+
+
+def test_quotes_that_open_on_one_row_and_close_on_another_join_no_rows(write, caplog):
+    rows = [('"Come here.', '"Komm her.'), ("Sit down.", "Setz dich."), ('Now."', "Jetzt.")]
+    for table in (rows, [(a, b.lstrip('"')) for a, b in rows]):
+        assert samples(write("a.tsv", "\n".join(map("\t".join, table)))) == table
+    assert "line 1: a quote opens here" in caplog.text
+
+
+def test_a_folder_of_arrow_files_leaves_out_their_metadata(write):
+    write("set/state.json", '{"_split": null}'), write("set/data-0.arrow", arrow(write_stream))
+    assert samples("set") == PAIRS
+
+
+def test_a_json_array_past_the_limit_is_refused(write, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_ARRAY_LENGTH", 300)
+    for content in (text := json.dumps(OBJECTS * 9).encode(), gzip.compress(text)):
+        with pytest.raises(MeshformerError, match="Save it as JSON Lines or Parquet"):
+            samples(write("a.json", content))
 
 
 def test_a_wholly_quoted_sentence_in_a_tsv_keeps_its_quotes(write):
@@ -94,7 +170,11 @@ def test_a_first_row_that_may_be_a_header_is_kept_with_a_warning(write, caplog):
         ("a.tsv", TSV, ("1", "1"), "the same column"),
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": "x"\n', (), "line 2: it is not valid JSON"),
         ("a.jsonl", '{"a": "x", "b": "y"}\n{"a": "x"}\n', (), "line 2: it has no key 'b'"),
-        ("a.jsonl", '{"a": "x", "b": ["y"]}\n', (), "line 1: 'b' holds a list"),
+        ("a.jsonl", '{"a": "x", "b": ["y"]}\n', ("a", "b"), "line 1: 'b' holds a list"),
+        ("a.json", '[\n{"a": "x"},\n{"a" "y"}]', (), "line 3: it is not valid JSON"),
+        ("a.json", '{"a": {"0": "x"}, "b": {"0": "y"}}', (), "orient='records'"),
+        ("a.parquet", "PAR1 and no more", (), "as Parquet or Arrow.*incomplete"),
+        ("a.jsonl", '{"a": "x", "b": ["y"]}\n', (), "'b' holds a list"),
     ],
 )
 def test_wrong_tables_name_the_line_and_the_cause(name, content, columns, message, write):
@@ -147,5 +227,5 @@ def test_the_stray_tab_in_multi30k(shared_data, write):
     pairs = samples(*files)
     assert len(pairs) == 29_000 and "\t" in pairs[7365][1]
     pasted = "".join(f"{a}\t{b}\n" for a, b in zip(*map(read_lines, files), strict=True))
-    with pytest.raises(MeshformerError, match=r"line 7366: .*stray tab"):
-        samples(write("pasted.tsv", pasted))
+    # Its cell is in quotes, as a program that writes TSV leaves it.
+    assert samples(write("pasted.tsv", pasted))[7365] == (pairs[7365][0], pairs[7365][1][1:-1])

@@ -126,3 +126,33 @@ def test_a_stored_vocabulary_that_cannot_be_used(stored, message, write, tmp_pat
     write("vocabulary.json", json.dumps(stored))
     with pytest.raises(MeshformerError, match=message):
         load_vocabulary(tmp_path)
+
+
+def test_bpe_keeps_combining_marks_inside_words():
+    texts = ["किताबें", "cafe\u0301s", "می\u200cخواهم"]
+    vocabulary = make_vocabulary("bpe:400", [texts] * 3)
+    assert [len(vocabulary.encode(text)) for text in texts] == [1, 1, 1]
+
+
+def test_words(tmp_path):
+    vocabulary = make_vocabulary("words:7", [["the cat, <eos> the dog\nthe cat,\n"]])
+    vocabulary.save(tmp_path)
+    for words in (vocabulary, load_vocabulary(tmp_path)):
+        ids = words.encode("the  cat,\r\ndog <eos> bird")
+        assert ids == [3, 5, 4, 6, 2, 2] and words.size == 7
+        assert words.decode([*ids, 1, 0]) == "the cat,\ndog <unk> <unk>"
+    assert make_vocabulary("words", [["a b a"]]).size == 5
+
+
+@pytest.mark.parametrize("vocabulary", [BYTES, CHARS, BPE], ids=["bytes", "chars", "bpe"])
+def test_special_tokens_are_parsed_when_asked(vocabulary):
+    ids = vocabulary.encode("the<eos>cat", parse=True)
+    assert ids == [*vocabulary.encode("the"), 1, *vocabulary.encode("cat")]
+    assert vocabulary.spell(ids) == "the<eos>cat"
+
+
+@pytest.mark.parametrize("pad", ["a", "?"])
+def test_an_id_that_text_can_have_is_no_padding(pad, write):
+    write("model/tokenizer_config.json", json.dumps({"pad_token": pad}))
+    found = make_vocabulary(write("model/tokenizer.json", words(["a", "b", "?"], ["</s>", "?"])))
+    assert found.pad_id is None and found.decode(found.encode("a b")) == "a b"

@@ -79,11 +79,10 @@ def their_logits(model, batch):
 def their_greedy(model, ids, count):
     import torch
 
-    start = [] if model.config.is_encoder_decoder else [model.config.bos_token_id]
-    prompt = torch.tensor([start + ids])
+    prompt = torch.tensor([ids])
     mask = torch.ones_like(prompt)
     output = model.generate(prompt, attention_mask=mask, max_new_tokens=count, do_sample=False)
-    return output[0, len(prompt[0]) if start else 1 :].tolist()
+    return output[0, 1 if model.config.is_encoder_decoder else len(ids) :].tolist()
 
 
 def batch_for(model):

@@ -135,7 +135,7 @@ def test_cached_decoding_equals_the_full_pass(block, layout, impl):
     inputs, targets = [[5, 6, 7, 1], [8, 1]], np.random.default_rng(0).integers(2, 30, (2, 8))
     expected = [reference.logits(x, y) for x, y in zip(inputs, targets, strict=True)]
     starts = np.array([0, 3])
-    session.start(inputs if trainer.generator.translates else None, [[], targets[1, :3]], 8)
+    session.start(inputs if trainer.generator.translates else None, [[0], [0, *targets[1, :3]]], 8)
     for step in range(5):
         logits = session.step(targets[[0, 1], starts + step - 1] if step else None)
         assert_close(logits, np.stack([expected[0][step], expected[1][3 + step]]))

@@ -99,7 +99,7 @@ def test_decoding_drops_nothing():
     roomy = trainer.hparams.copy().update(moe_capacity_factor_eval=4)
     reference, session = Reference(roomy, trainer.get_weights()), trainer.generator.session
     targets = np.array([[5] * 8, [6, 7] * 4])
-    session.start(None, targets[:, :6], 8)
+    session.start(None, np.pad(targets[:, :6], [(0, 0), (1, 0)]), 8)
     expected = np.stack([reference.logits(None, row) for row in targets])
     assert_close(session.step(), expected[:, 6])
     assert_close(session.step(targets[:, 6]), expected[:, 7])

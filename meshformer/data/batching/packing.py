@@ -1,4 +1,4 @@
-"""Which pairs share a row."""
+"""Which pairs, or examples, share a row."""
 
 import logging
 import os
@@ -46,8 +46,10 @@ def rows_in_order(split: PairSplit, max_length: int) -> Iterator[list[int]]:
     """Consecutive pairs, as many to a row as fit."""
     row: list[int] = []
     inputs_used = targets_used = 0
-    lengths = (pair for block in split.lengths(_WINDOW) for pair in block.tolist())
+    lengths = (pair for block in split.row_lengths(max_length, _WINDOW) for pair in block.tolist())
     for index, (inputs, targets) in enumerate(lengths):
+        if not targets:
+            continue
         if row and max(inputs_used + inputs, targets_used + targets) > max_length:
             yield row
             row, inputs_used, targets_used = [], 0, 0
@@ -61,11 +63,13 @@ def _write_plan(folder: Path, split: PairSplit, max_length: int) -> None:
     logger.info("Packing %s into rows of %d tokens.", split.name, max_length)
     with open(folder / "pairs.bin", "wb") as pairs, open(folder / "offsets.bin", "wb") as offsets:
         offsets.write(np.zeros(1, "<i8").data)
-        for number, lengths in enumerate(split.lengths(_WINDOW)):
-            rows = list(_tight_rows(np.minimum(lengths, max_length), max_length))
-            first = number * _WINDOW
-            pairs.write((first + np.concatenate(rows)).astype("<i8").data)
-            offsets.write((first + np.cumsum([len(row) for row in rows])).astype("<i8").data)
+        written = 0
+        for number, lengths in enumerate(split.row_lengths(max_length, _WINDOW)):
+            if len(kept := np.flatnonzero(lengths[:, 1])):
+                rows = list(_tight_rows(lengths[kept], max_length))
+                pairs.write((number * _WINDOW + kept[np.concatenate(rows)]).astype("<i8").data)
+                offsets.write((written + np.cumsum([len(row) for row in rows])).astype("<i8").data)
+                written += len(kept)
     for name in ("pairs.bin", "offsets.bin"):
         write_checksums(folder / name)
 

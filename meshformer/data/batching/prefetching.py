@@ -1,7 +1,9 @@
 """Reading ahead while the devices work."""
 
+import queue
+import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -24,3 +26,36 @@ def prefetch(items: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
             yield item
     finally:
         executor.shutdown(cancel_futures=True)
+
+
+def as_they_come(items: Iterable[T], most: int) -> Iterator[list[T]]:
+    """The same items, in lists of those that can be had without waiting, as from a pipe."""
+    waiting: queue.Queue[Any] = queue.Queue(most)
+
+    def read() -> None:
+        try:
+            for item in items:
+                waiting.put(item)
+            waiting.put(_END)
+        except Exception as error:
+            waiting.put(error)
+
+    threading.Thread(target=read, name="meshformer-input", daemon=True).start()
+    group: list[T] = []
+    while True:
+        try:
+            item = waiting.get(timeout=0.02 if group else None)
+        except queue.Empty:
+            yield group
+            group = []
+            continue
+        if item is _END or isinstance(item, Exception):
+            break
+        group.append(item)
+        if len(group) == most:
+            yield group
+            group = []
+    if group:
+        yield group
+    if item is not _END:
+        raise item

@@ -1,53 +1,41 @@
-"""Which columns of a table hold the text, and whether a row is a header."""
+"""What the names and the values of a table's columns say about them."""
 
-import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from meshformer.config.errors import MeshformerError, either
-
-logger = logging.getLogger(__name__)
-
-# What the user asked for, by feature: a name, a number counted from 1, or None for the default.
-Columns = Mapping[str, str | None]
-
-FLAGS = {"inputs": "--input_column", "targets": "--target_column"}
+from meshformer.data.readers.records import Table, split_path
 
 # In order of preference: "source" may also say where an example came from.
-_USUAL_NAMES = {
-    "inputs": ("inputs", "input", "prompt", "question", "article", "document", "src", "source"),
-    "targets": (
-        "targets",
-        "target",
-        "completion",
-        "response",
-        "answer",
-        "output",
-        "summary",
-        "tgt",
-    ),
+USUAL_NAMES = {
+    "inputs": "inputs input prompt question article document src source dialogue problem query",
+    "targets": "targets target completion response answer output summary tgt highlights solution",
 }
-_ROW_LABEL = re.compile(r"|(.*[ _.])?(id|idx|index)|unnamed: 0", re.IGNORECASE)
 _OTHER_HEADER_WORDS = """
+    instruction context messages conversations category fname
     text sentence sentences words translation original reference label title content trg id index
     lang language column col ar cs de en es fr hi it ja ko nl pl pt ro ru sv tr uk zh cmn deu eng
     fra spa arabic chinese czech deutsch dutch english french german hindi italian japanese korean
     polish portuguese russian spanish swedish turkish
 """
-_HEADER_WORDS = {*_USUAL_NAMES["inputs"], *_USUAL_NAMES["targets"], *_OTHER_HEADER_WORDS.split()}
+_HEADER_WORDS = set(" ".join([*USUAL_NAMES.values(), _OTHER_HEADER_WORDS]).split())
+_LABEL_NAME = re.compile(
+    r"""\ *|unnamed:\ 0|__index_level_\d__|(?-i:.*[a-z](Id|ID))
+    |(.*[\ _.-])?(ids?|idx|index|uu?id|guid|qid|hash|sha\d*|md5|url|uri|timestamp
+        |fname|file|file[\ _-]?(name|path)|path)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_LABEL_VALUE = re.compile(
+    r"""[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12} | (?=.*\d)(?=.*[a-f])[0-9a-f]{24,}
+    | [a-z]{2,}[a-z0-9]*([_-][a-z0-9]+)*[_-]\d+ | [a-z]+://\S+
+    | \S+\.(wav|mp3|flac|ogg|jpe?g|png|txt|html?|xml|json|pdf|sgm|md)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_NUMBER = re.compile(r"[-+]?[\d.,]*")
 
 
-def by_name(column: str | None) -> bool:
-    return column is not None and not re.fullmatch(r"[0-9]{1,9}", column)
-
-
-def find_name(name: str, names: Sequence[str]) -> int | None:
-    """The place of a name, spelt exactly or else apart from case and surrounding spaces."""
-    if name in names:
-        return names.index(name)
-    folded = [known.strip().casefold() for known in names]
-    name = name.strip().casefold()
-    return folded.index(name) if name in folded else None
+def by_name(column: str) -> bool:
+    return not re.fullmatch(r"[0-9]{1,9}", column)
 
 
 def is_usual_name(cell: str) -> bool:
@@ -56,70 +44,32 @@ def is_usual_name(cell: str) -> bool:
     return 0 < len(words) <= 3 and _HEADER_WORDS.issuperset(words) and cell[-1] not in ".!?"
 
 
-def choose_columns(
-    columns: Columns, names: Sequence[str], text_columns: Sequence[int], where: str
-) -> dict[str, int]:
-    """The place of each feature among `names`. Defaults are taken from `text_columns`."""
-    chosen = {
-        feature: _place_of(column, FLAGS[feature], names, where)
-        for feature, column in columns.items()
-        if column is not None
-    }
-    if len(set(chosen.values())) < len(chosen):
-        raise MeshformerError(
-            f"{where}: --input_column and --target_column are the same column. Name two."
-        )
-    missing = [feature for feature in columns if feature not in chosen]
-    free = [
-        place
-        for place, name in enumerate(names)
-        if place not in chosen.values() and not _ROW_LABEL.fullmatch(name)
-    ]
-    usual = [
-        _usual_place(_USUAL_NAMES[f] if "inputs" in columns else ["text"], names, free)
-        for f in missing
-    ]
-    candidates = [place for place in usual if place is not None]
-    if len(candidates) < len(missing):
-        candidates = [place for place in free if place in text_columns]
-    if len(candidates) < len(missing):
-        candidates = free
-    if "inputs" not in columns and len(candidates) != len(missing):
-        raise MeshformerError(
-            f"{where}: a language model reads one column. Choose {_listed(names)} with "
-            "--target_column, or use an encoder-decoder hparams set to train on pairs."
-        )
-    if len(candidates) < len(missing):
-        raise MeshformerError(
-            f"{where}: pairs need two columns of text, and it has {_listed(names)}. Add the other "
-            "side, or name the columns with --input_column and --target_column."
-        )
-
-    chosen.update(zip(missing, candidates, strict=False))
-    reading = " and ".join(f"{feature} from {names[chosen[feature]]!r}" for feature in columns)
-    if len(candidates) > len(missing):
-        logger.warning(
-            "%s: reading %s. Choose others with --input_column and --target_column.", where, reading
-        )
-    else:
-        logger.info("%s: reading %s.", where, reading)
-    return {feature: chosen[feature] for feature in columns}
+def is_label(table: Table, column: str) -> bool:
+    """Whether it holds ids, file names or addresses, which say nothing to learn."""
+    values = table.values(column)
+    return bool(_LABEL_NAME.fullmatch(column)) or (
+        bool(values) and all(isinstance(x, str) and _LABEL_VALUE.fullmatch(x) for x in values)
+    )
 
 
-def _usual_place(usual_names: Sequence[str], names: Sequence[str], free: list[int]) -> int | None:
-    places = (find_name(name, names) for name in usual_names)
-    return next((place for place in places if place in free), None)
+def holds_text(table: Table, column: str) -> bool:
+    """Whether it holds more than numbers and blanks."""
+    texts = (x for x in table.values(column) if isinstance(x, str))
+    return any(table.is_typed or not _NUMBER.fullmatch(x) for x in texts)
 
 
-def _place_of(column: str, flag: str, names: Sequence[str], where: str) -> int:
-    place = find_name(column, names) if by_name(column) else int(column) - 1
-    if place is None or not 0 <= place < len(names):
-        raise MeshformerError(
-            f"{where}: there is no column {column!r} for {flag}. Choose {_listed(names)}, or a "
-            f"number from 1 to {len(names)}."
-        )
-    return place
+def named_column(table: Table, given: str, flag: str) -> str:
+    """The table's own spelling of a name, or the name of a number that is counted from 1."""
+    names = table.columns
+    if not by_name(given) and 0 < int(given) <= len(names):
+        return names[int(given) - 1]
+    if found := split_path(given, names):
+        return ".".join([found[0], *found[1]])
+    raise MeshformerError(
+        f"{table.name}: there is no column {given!r} for {flag}. Choose {quoted(names)}, or a "
+        f"number from 1 to {len(names)}."
+    )
 
 
-def _listed(names: Sequence[str]) -> str:
+def quoted(names: Sequence[str]) -> str:
     return either(repr(name[:30]) for name in names[:20]) if names else "none"

@@ -1,67 +1,41 @@
 """The problem that the flags --train_data and --eval_data describe."""
 
-import glob
+import dataclasses
 import itertools
 import logging
-import os
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from meshformer.config.errors import MeshformerError, suggestion
-from meshformer.data.problem import DatasetSplit, Problem, Sample
-from meshformer.data.readers.columns import Columns
-from meshformer.data.readers.json_lines import read_json_lines
-from meshformer.data.readers.lines import read_lines, read_text
-from meshformer.data.readers.tables import read_table
+from meshformer.config.errors import MeshformerError
+from meshformer.data.problem import DatasetSplit, Kind, Problem, Sample
+from meshformer.data.readers.arrow_files import is_arrow, read_arrow_table
+from meshformer.data.readers.columns import holds_text, is_label, is_usual_name
+from meshformer.data.readers.delimited import QuotingError
+from meshformer.data.readers.files import (
+    JSON_SUFFIXES,
+    TABLE_SUFFIXES,
+    Files,
+    InputFile,
+    find_files,
+    suffix_of,
+)
+from meshformer.data.readers.json_files import read_json_table, starts_like_json
+from meshformer.data.readers.layouts import Layout, NoLayoutError, choose_layout
+from meshformer.data.readers.records import Numbered, RecordError, Table
+from meshformer.data.readers.tables import Warn, read_table
+from meshformer.data.readers.templates import Template, fields_of
 
 logger = logging.getLogger(__name__)
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".tsv", ".csv")
 
-# A path, a glob or a folder, or several.
-Files = str | tuple[str, ...]
-Numbered = Iterator[tuple[int, dict[str, str]]]
+def _quietly(*_: object) -> None:
+    pass
 
 
-class MissingFilesError(MeshformerError):
-    """A path or a pattern names no file."""
-
-
-def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def find_files(patterns: Files) -> list[Path]:
-    return [path for pattern in listed(patterns) for path in _matches(pattern)]
-
-
-def _matches(pattern: str) -> list[Path]:
-    """The file, the files that match the glob, or the visible files below the folder, sorted."""
-    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    for folder in list(filter(os.path.isdir, matches)):
-        matches += glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
-    files = sorted({Path(match) for match in matches if os.path.isfile(match)})
-    if files:
-        return files
-    if os.path.isdir(pattern):
-        raise MissingFilesError(f"the folder {pattern} holds no files.")
-    if matches:
-        raise MeshformerError(
-            f"{pattern} is not a regular file. The data is read more than once, so save it first."
-        )
-    folder, name = os.path.split(pattern)
-    neighbours = glob.glob("*", root_dir=folder or ".")
-    hint = suggestion(name, neighbours)
-    hint = hint if hint.startswith("Did you mean") else "Check the path."
-    raise MissingFilesError(f"there is no file {pattern}. {hint}")
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _side(column: str | None, template: str | None, flag: str) -> Template | None:
+    return Template.parse(template, flag) if template else Template.of(column) if column else None
 
 
 @dataclass
@@ -74,56 +48,152 @@ class OwnFiles(Problem):
     input_column: str | None = None
     target_column: str | None = None
     encoding: str | None = None
+    input_template: str | None = None
+    target_template: str | None = None
+
+    def __post_init__(self) -> None:
+        self._sides = [
+            _side(self.input_column, self.input_template, "--input_template"),
+            _side(self.target_column, self.target_template, "--target_template"),
+        ]
+        # The bytes before the file that is being read, those of all files, and that file.
+        self._progress: tuple[int, int, InputFile | None] = 0, 0, None
+        # A vocabulary is learned in a pass of its own, and each thing is said once.
+        self._is_known = False
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Without templates it is that of the first release, so that its folders are found."""
+        fields = dataclasses.astuple(self)
+        return fields if any(fields[-2:]) else fields[:-2]
 
     def source_files(self) -> list[Path]:
         return find_files(self.data) + (find_files(self.targets) if self.targets else [])
 
     def revision(self) -> str:
-        # Raise it when the readers come to read a file differently.
         return "1"
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether any file is read as a table, whose fields have to be chosen."""
+        suffixes = {suffix_of(path) for path in find_files(self.data)}
+        is_table = (
+            self.has_inputs or any(self._sides) or suffixes & {*JSON_SUFFIXES, *TABLE_SUFFIXES}
+        )
+        return bool(is_table) and not self.targets
+
+    @cached_property
+    def kind(self) -> Kind:
+        """That of the first file that holds anything."""
+        if self.has_inputs or self.targets:
+            return Kind.PAIRS if self.has_inputs else Kind.EXAMPLES
+        for path in find_files(self.data):
+            table, layout = self._open(InputFile(path, self.encoding), _quietly)
+            if layout or not table:
+                return layout.kind if layout else Kind.TEXT
+        return Kind.TEXT
+
+    def holds_pairs(self) -> bool:
+        """Whether the first file is a table, and of neither conversations nor documents."""
+        file = InputFile(find_files(self.data)[0], self.encoding)
+        if file.suffix not in (*JSON_SUFFIXES, *TABLE_SUFFIXES) and not is_arrow(file):
+            return False
+        try:
+            table, layout = dataclasses.replace(self, has_inputs=False)._open(file, _quietly)
+        except NoLayoutError:
+            return True
+        if not (table and layout):
+            return True
+        if layout.kind == Kind.TEXT:
+            return sum(holds_text(table, x) and not is_label(table, x) for x in table.columns) > 1
+        return "messages" not in layout.sample(table.probe[0])
+
+    def share_read(self) -> float:
+        before, total, file = self._progress
+        return min(1.0, (before + file.bytes_read) / total) if file and total else 0.0
 
     def generate_samples(
         self, data_dir: str, tmp_dir: str, dataset_split: DatasetSplit
     ) -> Iterator[Sample]:
-        files = find_files(self.data)
-        if self.targets is None:
-            for path in files:
-                yield from self._read(path)
-            return
-        target_files = find_files(self.targets)
-        if len(files) != len(target_files):
+        paths = find_files(self.data)
+        partners = find_files(self.targets) if self.targets else paths
+        if len(paths) != len(partners):
             raise MeshformerError(
-                f"{self.data} names {len(files)} file(s) and {self.targets} names "
-                f"{len(target_files)}. They are paired in sorted order, so give as many of each."
+                f"{self.data} names {len(paths)} file(s) and {self.targets} names "
+                f"{len(partners)}. They are paired in sorted order, so give as many of each."
             )
-        for inputs, targets in zip(files, target_files, strict=True):
-            yield from _complete(_aligned_lines(inputs, targets, self.encoding), inputs)
+        sizes, said = [path.stat().st_size for path in paths], set[str]()
+        total, starts = sum(sizes), itertools.accumulate(sizes, initial=0)
+        warn: Warn = _quietly if self._is_known else logger.warning
+        for path, partner, start in zip(paths, partners, starts, strict=False):
+            file = InputFile(path, self.encoding)
+            self._progress = start, total, file
+            if self.targets:
+                lines = _aligned_lines(file, InputFile(partner, self.encoding))
+                yield from _complete(lines, file, "line", warn)
+            else:
+                yield from self._read(file, warn, said)
+        self._is_known = True
 
-    def _read(self, path: Path) -> Iterator[Sample]:
-        suffix = suffix_of(path)
-        columns: Columns = {"targets": self.target_column}
-        if self.has_inputs:
-            columns = {"inputs": self.input_column, **columns}
-        is_table = self.has_inputs or self.target_column is not None
-
-        if suffix in JSON_SUFFIXES or (is_table and _starts_like_json(path, self.encoding)):
-            yield from _complete(read_json_lines(path, columns, self.encoding), path)
-        elif is_table:
-            yield from _complete(read_table(path, suffix, columns, self.encoding), path)
+    def _open(self, file: InputFile, warn: Warn) -> tuple[Table | None, Layout | None]:
+        """No table for running text, and no layout for a table without records."""
+        inputs, targets = self._sides
+        is_asked = bool(self.has_inputs or inputs or targets)
+        if is_arrow(file):
+            table = read_arrow_table(file)
+        elif file.suffix in JSON_SUFFIXES or (is_asked and starts_like_json(file)):
+            table = read_json_table(file)
+        elif is_asked:
+            width = 2 if self.has_inputs or inputs else 1
+            table = read_table(file, fields_of(self._sides), width, warn)
+        elif file.suffix in TABLE_SUFFIXES and _has_known_header(file):
+            table = read_table(file, [], 1, warn)
         else:
-            if suffix in TABLE_SUFFIXES:
-                logger.warning(
-                    "%s is read as running text, because the model is decoder-only. Choose one "
-                    "column with --target_column, or an encoder-decoder set for pairs.",
-                    path,
-                )
-            yield {"targets": _with_final_newline(read_text(path, self.encoding))}
+            return None, None
+        if not table.probe:
+            return table, None
+        return table, choose_layout(table, inputs, targets, self.has_inputs)
+
+    def _read(self, file: InputFile, warn: Warn, said: set[str]) -> Iterator[Sample]:
+        table, layout = self._open(file, warn)
+        if table and not layout:
+            return
+        if (kind := layout.kind if layout else Kind.TEXT) != self.kind:
+            raise MeshformerError(
+                f"{file} holds {kind.contents}, and the files before it {self.kind.contents}. To "
+                "mix them, give each as a --train_data of its own, and add --data_weights."
+            )
+        if table and layout:
+            if layout.description not in said and not self._is_known:
+                layout.report(table)
+            said.add(layout.description)
+            yield from _complete(_samples(table, layout), file, table.unit, warn)
+            return
+        if file.suffix in TABLE_SUFFIXES:
+            warn(
+                "%s is read as running text, because the model is decoder-only and no header "
+                "names a known layout. Choose a column of documents with --target_column, and "
+                "one of prompts with --input_column.",
+                file,
+            )
+        yield {"targets": _with_final_newline(file.text())}
 
 
-def _starts_like_json(path: Path, encoding: str | None) -> bool:
-    with closing(line.strip() for line in read_lines(path, encoding)) as lines:
-        first = next(filter(None, lines), "")
-    return first.startswith('{"') and first.endswith("}") and "\t" not in first
+def _has_known_header(file: InputFile) -> bool:
+    try:
+        table = read_table(file, [], 1, _quietly)
+        columns = choose_layout(table, None, None, has_inputs=False).columns
+    except (NoLayoutError, QuotingError):
+        return False
+    return all(is_usual_name(name) and not name.startswith("column ") for name in columns)
+
+
+def _samples(table: Table, layout: Layout) -> Numbered:
+    for number, record in table.records(layout.columns):
+        try:
+            yield number, layout.sample(record)
+        except RecordError as error:
+            raise MeshformerError(f"{table.name}, {table.unit} {number}: {error}") from None
 
 
 def _with_final_newline(pieces: Iterator[str]) -> Iterator[str]:
@@ -134,8 +204,8 @@ def _with_final_newline(pieces: Iterator[str]) -> Iterator[str]:
         yield "\n"
 
 
-def _aligned_lines(inputs: Path, targets: Path, encoding: str | None) -> Numbered:
-    pairs = itertools.zip_longest(read_lines(inputs, encoding), read_lines(targets, encoding))
+def _aligned_lines(inputs: InputFile, targets: InputFile) -> Numbered:
+    pairs = itertools.zip_longest(inputs.lines(), targets.lines())
     counts, is_aligned = [0, 0], True
     for number, (source, target) in enumerate(pairs, 1):
         counts[0] += source is not None
@@ -152,16 +222,23 @@ def _aligned_lines(inputs: Path, targets: Path, encoding: str | None) -> Numbere
         )
 
 
-def _complete(examples: Numbered, path: Path) -> Iterator[Sample]:
+def _complete(samples: Numbered, file: InputFile, unit: str, warn: Warn) -> Iterator[Sample]:
     """Leaves out empty rows, and with a warning the pairs that lack one side."""
     halves, first = 0, 0
-    for number, example in examples:
-        filled = [bool(text.strip()) for text in example.values()]
+    for number, sample in samples:
+        if "messages" in sample:
+            if sample["messages"]:
+                yield sample | {"where": f"{file}, {unit} {number}"}
+            continue
+        filled = bool(sample["targets"].strip()), bool(sample.get("inputs", "?").strip())
         if all(filled):
-            yield example
-        elif any(filled):
+            yield sample
+        elif any(filled) and "inputs" in sample:
             halves, first = halves + 1, first or number
     if halves:
-        logger.warning(
-            "%s: dropped %d pair(s) with one empty side, the first on line %d.", path, halves, first
+        warn(
+            f"%s: dropped %d pair(s) with one empty side, the first on {unit} %d.",
+            file,
+            halves,
+            first,
         )

@@ -1,171 +1,88 @@
-"""Examples from TSV and CSV files."""
+"""Records from TSV and CSV files: which row is the header, and what the columns are called."""
 
-import csv
 import itertools
-import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Collection
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data.readers.columns import (
-    Columns,
-    by_name,
-    choose_columns,
-    find_name,
-    is_usual_name,
-)
-from meshformer.data.readers.lines import MAX_LINE_LENGTH, read_lines
+from meshformer.data.readers.columns import by_name, is_usual_name
+from meshformer.data.readers.delimited import Row, read_rows
+from meshformer.data.readers.files import InputFile
+from meshformer.data.readers.records import PROBE_RECORDS, Numbered, Table, split_path
 
-logger = logging.getLogger(__name__)
-
-# The delimiter, the header and the columns are decided from this many rows.
-_PROBE_ROWS = 200
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
-_NUMBER = re.compile(r"[-+]?[\d.,]*")
+Warn = Callable[..., None]
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
-
-
-def read_table(
-    path: Path, suffix: str, columns: Columns, encoding: str | None
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """The line number and the chosen cells of each row below the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-    lines = read_lines(path, encoding)
-    head = list(itertools.islice(lines, _PROBE_ROWS))
-    delimiter = _delimiter(head, suffix, len(columns))
+def read_table(file: InputFile, asked: list[str], min_width: int, warn: Warn) -> Table:
+    """`asked` are the columns that the flags name, by which the header is found."""
+    delimiter, rows = read_rows(file, min_width)
     if delimiter is None:
         raise MeshformerError(
-            f"{path} has one column, and this model trains on pairs. Give the other side with "
+            f"{file} has one column, and this model trains on pairs. Give the other side with "
             "--train_targets (--eval_targets for --eval_data), or use a TSV, CSV or JSON Lines "
             "file. For plain text, choose a decoder-only set, such as mtf_transformer_tiny_lm."
         )
-    lines = itertools.chain(head, lines)
-    if delimiter == "\t":
-        rows = _tsv_rows(lines, _quotes_cells(head))
-    else:
-        rows = _csv_rows(lines, delimiter, path)
-    rows = (row for row in rows if row.filled)
-    probe = list(itertools.islice(rows, _PROBE_ROWS))
-    if not probe:
-        return
-
-    header, probe = _split_header(probe, columns, suffix, path)
+    rows = (row for row in rows if any(row.cells))
+    header, probe = None, list(itertools.islice(rows, PROBE_RECORDS))
+    if probe:
+        header, probe = _split_header(probe, list(filter(by_name, asked)), min_width, file, warn)
     width = len(header.cells) if header else _usual_width(probe)
-    names = header.cells if header else [f"column {place + 1}" for place in range(width)]
-    places = choose_columns(columns, names, _text_columns(probe, width), str(path))
+    names = [f"column {place + 1}" for place in range(width)]
+    for place, name in enumerate(header.cells if header else ()):
+        names[place] = names[place] if name and name in names[:place] else name or " " * place
 
-    for row in itertools.chain(probe, rows):
-        if header and row.cells == header.cells:
-            continue
-        if len(row.cells) <= max(places.values()) or any(row.cells[width:]):
-            remedy = "Remove the stray tab" if delimiter == "\t" else "Put quotes around the text"
-            raise MeshformerError(
-                f"{path}, line {row.line}: it has {len(row.cells)} column(s) where the table has "
-                f"{width}. {remedy if len(row.cells) > width else 'Complete the row'}, or delete "
-                "the line."
-            )
-        yield row.line, {feature: row.cells[place] for feature, place in places.items()}
+    def records(used: Collection[str]) -> Numbered:
+        needed = max((place for place, name in enumerate(names) if name in used), default=0)
+        has_warned = False
+        for row in itertools.chain(probe, rows):
+            if row.is_ambiguous and not has_warned:
+                has_warned = True
+                warn(
+                    "%s, line %d: a quote opens here and closes on a later line. Each line is a "
+                    "whole row, and is read as one. If the quotes hold one cell, save it as CSV.",
+                    file,
+                    row.line,
+                )
+            if header and row.cells == header.cells:
+                continue
+            if len(row.cells) <= needed or any(row.cells[width:]):
+                long = "Remove the stray tab" if delimiter == "\t" else "Put quotes around the text"
+                raise MeshformerError(
+                    f"{file}, line {row.line}: it has {len(row.cells)} column(s) where the table "
+                    f"has {width}. {long if len(row.cells) > width else 'Complete the row'}, or "
+                    "delete the line."
+                )
+            yield row.line, dict(zip(names, row.cells, strict=False))
 
-
-def _delimiter(lines: list[str], suffix: str, min_width: int) -> str | None:
-    """The delimiter that gives the most rows of one width, or None if there are too few columns."""
-    lines = [line.replace("\r", " ") for line in lines if line.strip()]
-
-    def regular_rows(delimiter: str) -> int:
-        quote = None if delimiter == "\t" else '"'
-        try:
-            rows = list(csv.reader(lines, delimiter=delimiter, quotechar=quote))
-        except csv.Error:
-            return 0
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        # A title has no delimiter, and prose has one here and there.
-        is_common = widths.total() >= max(len(rows) / 2, 1) or suffix == ".csv"
-        return max(widths.values(), default=0) if is_common else 0
-
-    if regular_rows("\t") and suffix != ".csv":
-        return "\t"
-    # On a tie, the delimiter that is rarer in prose wins.
-    best = max("\t;|," if suffix in (".csv", ".tsv") else "\t", key=regular_rows)
-    if regular_rows(best):
-        return best
-    if min_width == 1 or not lines:
-        return "," if suffix == ".csv" else "\t"
-    return None
-
-
-def _quotes_cells(lines: list[str]) -> bool:
-    """Whether a program wrote this TSV with CSV's quoting. Otherwise quotes are text."""
-    cells = [cell for line in lines if "\t" in line for cell in line.split("\t") if cell]
-    quoted = [cell for cell in cells if '"' in cell]
-    if not all(_QUOTED.fullmatch(cell) for cell in quoted):
-        return False
-    return len(quoted) == len(cells) or any('""' in cell[1:-1] for cell in quoted)
-
-
-def _tsv_rows(lines: Iterable[str], quotes_cells: bool) -> Iterator[Row]:
-    """One row a line, so that an unmatched quote cannot swallow the rows below it."""
-
-    def unquote(cell: str) -> str:
-        if (quotes_cells or '""' in cell[1:-1]) and _QUOTED.fullmatch(cell):
-            return cell[1:-1].replace('""', '"').strip()
-        return cell
-
-    for number, line in enumerate(lines, 1):
-        cells = [cell.strip() for cell in line.split("\t")]
-        yield Row(number, list(map(unquote, cells)) if '"' in line else cells)
-
-
-def _csv_rows(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Row]:
-    # The csv module would end a row at a lone CR. No line holds a lone surrogate.
-    hidden = (line.replace("\r", "\ud800") + "\n" for line in lines)
-    reader = csv.reader(hidden, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = 1
-    try:
-        for cells in reader:
-            yield Row(number, [cell.replace("\ud800", "\r").strip() for cell in cells])
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise MeshformerError(
-            f"{path}, line {number}: its quotes do not match ({error}). Put quotes around the "
-            "whole cell, and double the quotes inside it."
-        ) from error
+    first = [dict(zip(names, row.cells, strict=False)) for row in probe]
+    return Table(str(file), "line", names, first, records, is_typed=False)
 
 
 def _split_header(
-    rows: list[Row], columns: Columns, suffix: str, path: Path
+    rows: list[Row], named: list[str], min_width: int, file: InputFile, warn: Warn
 ) -> tuple[Row | None, list[Row]]:
     """The header, if there is one, and the rows of data. Titles above them are left out."""
-    start = _find_header(rows, columns)
+    start = _find_header(rows, named, min_width)
     has_header = start is not None
     if start is None:
         needed = min(2, _usual_width(rows))
         start = next((i for i, row in enumerate(rows) if row.filled >= needed), 0)
         # A name that matched no row is reported against the row where the header would be.
-        has_header = any(map(by_name, columns.values()))
+        has_header = bool(named)
     first, rest = rows[start], rows[start + 1 :]
     for title in rows[:start]:
-        logger.warning("%s, line %d: skipped as a title above the table.", path, title.line)
+        warn("%s, line %d: skipped as a title above the table.", file, title.line)
 
     if not has_header and _is_words(first) and _has_row_numbers(rest):
         has_header = True
     if not has_header and _is_words(first) and sum(map(_is_words, rest)) < len(rest) / 4:
         # CSV files nearly always have a header, and tab-separated corpora seldom do.
-        has_header = suffix == ".csv"
-        logger.warning(
+        has_header = file.suffix == ".csv"
+        warn(
             "%s, line %d: %s is read as %s.",
-            path,
+            file,
             first.line,
             first.cells,
             "a header. If it is an example, add a header above it"
@@ -176,14 +93,13 @@ def _split_header(
     return (first, rest) if has_header else (None, [first, *rest])
 
 
-def _find_header(rows: list[Row], columns: Columns) -> int | None:
-    named = [column for column in columns.values() if column and by_name(column)]
+def _find_header(rows: list[Row], named: list[str], min_width: int) -> int | None:
     width = _usual_width(rows)
     for index, row in enumerate(rows):
         if named:
-            if all(find_name(name, row.cells) is not None for name in named):
+            if all(split_path(name, row.cells) for name in named):
                 return index
-        elif len({cell for cell in row.cells if is_usual_name(cell)}) >= min(len(columns), width):
+        elif len({cell for cell in row.cells if is_usual_name(cell)}) >= min(min_width, width):
             if len(row.cells) >= width:
                 return index
         elif row.filled >= width:
@@ -203,12 +119,3 @@ def _usual_width(rows: list[Row]) -> int:
     """The commonest number of cells, apart from titles where there is more than one column."""
     widths = Counter(len(row.cells) for row in rows)
     return max(widths, key=lambda width: (width > 1, widths[width], -width), default=0)
-
-
-def _text_columns(rows: list[Row], width: int) -> list[int]:
-    """The columns that hold more than row numbers or blanks."""
-    return [
-        place
-        for place in range(width)
-        if not all(_NUMBER.fullmatch(row.cells[place]) for row in rows if place < len(row.cells))
-    ]

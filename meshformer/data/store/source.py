@@ -11,8 +11,9 @@ from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json, write_json
-from meshformer.data.problem import DatasetSplit, EncodedProblem, Problem, Sample
-from meshformer.data.readers.own_files import MissingFilesError
+from meshformer.data.problem import DatasetSplit, EncodedProblem, Kind, Problem, Sample
+from meshformer.data.readers.files import MissingFilesError
+from meshformer.data.readers.own_files import OwnFiles
 from meshformer.data.store.cache import digest, locked
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,17 @@ class TextSource:
     split: DatasetSplit
     data_dir: Path
     tmp_dir: Path
+    parses_special_tokens: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        if isinstance(self.problem, OwnFiles):
+            return self.problem.kind
+        return Kind.PAIRS if self.problem.has_inputs else Kind.TEXT
+
+    def share_read(self) -> float | None:
+        """How far the latest pass has come, where that is known."""
+        return self.problem.share_read() if isinstance(self.problem, OwnFiles) else None
 
     @property
     def folder(self) -> Path:
@@ -53,17 +65,22 @@ class TextSource:
         states = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in files]
         return digest(self.problem.revision(), states)
 
+    def prepared_stamp(self) -> str | None:
+        """The stamp, or where the files are gone, the one that they had."""
+        with self.up_to_date_folder(quietly=True) as folder:
+            return read_json(folder / _STAMP_FILE, FORMAT_VERSION).get("stamp")
+
     @contextlib.contextmanager
-    def up_to_date_folder(self) -> Iterator[Path]:
+    def up_to_date_folder(self, quietly: bool = False) -> Iterator[Path]:
         """The folder, locked, and emptied first if the source has changed."""
         if isinstance(self.problem, EncodedProblem):
             self.problem.generate(self.split, self.tmp_dir)
         stamp, stamp_file = self.stamp(), self.folder / _STAMP_FILE
         with locked(self.folder):
             known = read_json(stamp_file, FORMAT_VERSION) if stamp_file.exists() else {}
-            if stamp is None:
+            if stamp is None and not quietly:
                 logger.warning("%s is gone. Using its prepared copy in %s.", self.name, self.folder)
-            elif stamp != known.get("stamp"):
+            elif stamp not in (None, known.get("stamp")):
                 if known:
                     logger.info("%s has changed since it was prepared.", self.name)
                 try:
@@ -83,10 +100,16 @@ class TextSource:
                 raise self._bad_sample(number, sample)
             yield inputs, targets
 
+    def examples(self) -> Iterator[Sample]:
+        return (sample for _, sample in self._samples())
+
     def documents(self) -> Iterator[Iterator[str]]:
         """Each document in segments that are short enough to tokenise at once."""
         for number, sample in self._samples():
             text = sample.get("targets")
+            if isinstance(text, str) and 0 < len(text) <= _SEGMENT_LENGTH:
+                yield iter([text])
+                continue
             if not isinstance(text, Iterable) or isinstance(text, bytes):
                 raise self._bad_sample(number, sample)
             yield segments([text] if isinstance(text, str) else self._pieces(number, sample, text))

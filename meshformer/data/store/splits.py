@@ -1,9 +1,11 @@
-"""Tokenised data, mapped from disk: running text, or pairs."""
+"""Tokenised data, mapped from disk: running text, pairs, or a language model's examples."""
 
 import dataclasses
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
@@ -16,16 +18,23 @@ logger = logging.getLogger(__name__)
 
 # Without evaluation data, one part in this many is held out.
 HOLD_OUT_PERIOD = 20
+# The answers of this many examples are counted at a time.
+_WINDOW = 128
 
 
 @dataclass(frozen=True, eq=False)
 class TextSplit:
-    """One stream of tokens. Its length counts them."""
+    """One stream of tokens. Its length counts them.
+
+    `prefix` is the vocabulary's. `previous` is the token before the first, in a part of a stream.
+    """
 
     name: str
     fingerprint: str
     tokens: CheckedArray
     zero_is_padding: bool
+    prefix: tuple[int, ...] | None = None
+    previous: int | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -40,14 +49,17 @@ class TextSplit:
 
     def _part(self, part: str, cut: slice) -> "TextSplit":
         fingerprint, tokens = digest(self.fingerprint, part, HOLD_OUT_PERIOD), self.tokens.part(cut)
-        return TextSplit(f"{self.name} ({part})", fingerprint, tokens, self.zero_is_padding)
+        name, has_previous = f"{self.name} ({part})", cut.start and self.prefix is not None
+        previous = int(self.tokens[cut.start - 1]) if has_previous else None
+        return TextSplit(name, fingerprint, tokens, self.zero_is_padding, self.prefix, previous)
 
 
 @dataclass(frozen=True, eq=False)
 class PairSplit:
     """Pairs of token sequences, each ended by EOS. Its length counts the pairs.
 
-    Stored pair i has its inputs from offsets[2i] and its targets from offsets[2i + 1].
+    Stored pair i has its inputs from offsets[2i] and its targets from offsets[2i + 1]. The inputs
+    begin with `prefix`.
     """
 
     name: str
@@ -56,6 +68,7 @@ class PairSplit:
     offsets: CheckedArray
     folder: Path
     part: Literal["all", "kept", "held out"] = "all"
+    prefix: tuple[int, ...] = ()
     _reported_lengths: set[int] = field(default_factory=set, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -68,15 +81,22 @@ class PairSplit:
         """The inputs and the targets of a pair."""
         if not 0 <= index < len(self):
             raise IndexError(index)
-        first = 2 * self._stored(int(index))
-        start, middle, end = self.offsets[first : first + 3].tolist()
+        start, middle, end = self._bounds(index)
         return self.tokens[start:middle], self.tokens[middle:end]
+
+    def _bounds(self, index: int) -> list[int]:
+        first = 2 * self._stored(int(index))
+        return self.offsets[first : first + 3].tolist()
 
     def lengths(self, window: int = 2**16) -> Iterator[np.ndarray]:
         """The lengths of the inputs and the targets, as arrays [pairs, 2] of `window` pairs."""
         for start in range(0, len(self), window):
             first = 2 * self._stored(np.arange(start, min(start + window, len(self))))
             yield np.diff(self.offsets[np.add.outer(first, np.arange(3))])
+
+    def row_lengths(self, max_length: int, window: int = 2**16) -> Iterator[np.ndarray]:
+        """As `lengths`, but the room that each takes in a row. One that takes none is left out."""
+        return (np.minimum(block, max_length) for block in self.lengths(window))
 
     def counts(self) -> dict[str, int]:
         inputs, targets = sum((block.sum(0) for block in self.lengths()), np.zeros(2, np.int64))
@@ -86,11 +106,13 @@ class PairSplit:
         """Most pairs, and the rest. These are spread evenly, since corpora are often sorted."""
         return self._part("kept"), self._part("held out")
 
-    def report_long_pairs(self, max_length: int) -> None:
-        """Warns, once for each `max_length`, of the pairs that will be cut."""
-        if max_length in self._reported_lengths:
-            return
-        self._reported_lengths.add(max_length)
+    def report_cuts(self, max_length: int) -> None:
+        """Warns, once for each `max_length`, of what does not fit a row."""
+        if max_length not in self._reported_lengths:
+            self._reported_lengths.add(max_length)
+            self._report_cuts(max_length)
+
+    def _report_cuts(self, max_length: int) -> None:
         count = longest = 0
         for block in self.lengths():
             count += int((block.max(1) > max_length).sum())
@@ -120,4 +142,83 @@ class PairSplit:
         return index + index // (self._period - 1) if self.part == "kept" else index
 
 
+@dataclass(frozen=True, eq=False)
+class ExampleSplit(PairSplit):
+    """Prompts and conversations, stored as pairs: all before the first answer, and the rest.
+
+    `answers` is 1 for each token of an answer. An example's first token is read, not predicted.
+    """
+
+    answers: CheckedArray = field(kw_only=True)
+    trains_on_all: bool = False
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its ids, and which of them count in the loss."""
+        start, _, end = self._bounds(index)
+        return self.tokens[start:end], self.answers[start:end] | self.trains_on_all
+
+    def row_lengths(self, max_length: int, window: int = 2**16) -> Iterator[np.ndarray]:
+        for block in self.lengths(window):
+            prompts, rest = block.T
+            is_kept = ((prompts <= max_length) & (rest > 0)) | self.trains_on_all
+            room = np.clip(prompts + rest - 1, 0, max_length) * is_kept
+            yield np.stack([0 * room, room], 1)
+
+    def counts(self) -> dict[str, int]:
+        examples, before, rest = super().counts().values()
+        answers = 0
+        for start in range(0, examples, _WINDOW):
+            first = 2 * self._stored(np.arange(start, min(start + _WINDOW, examples)))
+            begins, ends = self.offsets[first], self.offsets[first + 2]
+            sums = np.cumsum(
+                np.insert(self.answers[int(begins[0]) : int(ends[-1])], 0, 0), dtype=int
+            )
+            answers += int((sums[ends - begins[0]] - sums[begins - begins[0]]).sum())
+        others = before + rest - answers
+        return {"examples": examples, "input_tokens": others, "target_tokens": answers}
+
+    def with_loss_on_all(self) -> "ExampleSplit":
+        fingerprint = digest(self.fingerprint, "all")
+        return dataclasses.replace(self, fingerprint=fingerprint, trains_on_all=True)
+
+    def _report_cuts(self, max_length: int) -> None:
+        silent = dropped = cut = longest = 0
+        for block, rows in zip(self.lengths(), self.row_lengths(max_length), strict=True):
+            is_kept, length = rows[:, 1] > 0, block.sum(1) - 1
+            silent += int((~is_kept & (block[:, 1] == 0)).sum())
+            dropped += int((~is_kept & (block[:, 1] > 0)).sum())
+            cut += int((is_kept & (length > max_length)).sum())
+            longest = max(longest, int(length.max()))
+        limit = f"max_length ({max_length}). The longest has {longest:,} tokens"
+        for count, what in [
+            (silent, "are dropped, since they hold no answer of the assistant"),
+            (dropped, f"are dropped, since their answer is wholly cut off by {limit}"),
+            (cut, f"lose their end to {limit}"),
+        ]:
+            if count:
+                logger.warning(f"{count:,} of {len(self):,} examples in {self.name} {what}.")
+
+
 Split = TextSplit | PairSplit
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Several splits by their short names. In training, each has its weight's share of the rows."""
+
+    parts: dict[str, Split]
+    weights: tuple[Fraction, ...] = ()
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([part.fingerprint for part in self.parts.values()], self.weights)
+
+    def counts(self) -> dict[str, int]:
+        counts = Counter[str]()
+        for part in self.parts.values():
+            counts.update(part.counts())
+        return dict(counts)
+
+
+def parts_of(data: Split | Mixture) -> list[Split]:
+    return list(data.parts.values()) if isinstance(data, Mixture) else [data]

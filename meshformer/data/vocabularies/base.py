@@ -1,8 +1,9 @@
 """What a vocabulary is, and the two that need no library: bytes and characters."""
 
 import hashlib
+import itertools
 import json
-import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -14,10 +15,11 @@ import numpy as np
 from meshformer.config.files import write_atomically, write_json
 from meshformer.config.problem_hparams import ProblemHParams
 
-logger = logging.getLogger(__name__)
-
 FILE_NAME = "vocabulary.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# A text or a special token's id, and whether it belongs to an answer.
+Piece = tuple[str | int, bool]
 
 
 class Vocabulary(ABC):
@@ -28,18 +30,68 @@ class Vocabulary(ABC):
     start_id: int = 0
     eos_id: int = 1
     pad_id: int | None = 0
+    unknown_id: int | None = None
+    #: All ids that end an output, if `eos_id` is not the only one.
+    end_ids: tuple[int, ...] = ()
+    #: What a tokenizer's own rule puts before a text. With None, `start_id` begins every row.
+    prefix: tuple[int, ...] | None = None
+    chat_template: str | None = None
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a text, without an end token. Text that spells a special token stays text."""
-        return self.encode_batch([text])[0].tolist()
+    def encode(self, text: str, parse: bool = False) -> list[int]:
+        """With no start or end. Text that spells a special token stays text, unless `parse`."""
+        return (self.encode_parsed if parse else self.encode_batch)([text])[0].tolist()
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """`encode` for many texts at once, as arrays."""
 
+    def encode_parsed(self, texts: Sequence[str]) -> list[np.ndarray]:
+        rows = [[(part, False) for part in self.split(text)] for text in texts]
+        return [ids for ids, _ in self.encode_pieces(rows)]
+
+    def encode_pieces(self, rows: Sequence[Sequence[Piece]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each row, and which of them belong to an answer."""
+        texts = iter(self.encode_batch([x for row in rows for x, _ in row if isinstance(x, str)]))
+        results = []
+        for row in rows:
+            ids = [next(texts) if isinstance(x, str) else np.array([x]) for x, _ in row]
+            answers = np.repeat([is_answer for _, is_answer in row], list(map(len, ids)))
+            results.append((np.concatenate([np.zeros(0, np.int32), *ids]), answers.astype(bool)))
+        return results
+
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """The text of ids. Special ids are dropped, and broken characters become U+FFFD."""
+
+    def spell(self, ids: Iterable[int]) -> str:
+        """As `decode`, with special tokens written out."""
+        names = {self.start_id: "<start>"} | {i: name for name, i in self.special_tokens.items()}
+        runs = itertools.groupby(ids, names.__contains__)
+        parts = ([names[i] for i in x] if is_named else [self.decode(x)] for is_named, x in runs)
+        return "".join(itertools.chain.from_iterable(parts))
+
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        return {"<eos>": self.eos_id}
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The spellings that a chat template may ask for."""
+        return {"eos_token": self.spell([self.eos_id])}
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        spellings = sorted(self.special_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+
+    def split(self, text: str) -> list[str | int]:
+        """A text's special tokens as ids, and the text between them."""
+        parts = enumerate(self.special_pattern.split(text))
+        return [self.special_tokens[x] if place % 2 else x for place, x in parts if x]
+
+    def unknown_in(self, text: str) -> list[str]:
+        """The parts of a text that become `unknown_id`."""
+        return []
 
     @cached_property
     def fingerprint(self) -> str:
@@ -50,16 +102,22 @@ class Vocabulary(ABC):
 
     def problem_hparams(self, has_inputs: bool) -> ProblemHParams:
         features = ["inputs", "targets"] if has_inputs else ["targets"]
-        return ProblemHParams(
-            dict.fromkeys(features, self.size), self.start_id, self.eos_id, self.pad_id
-        )
+        return ProblemHParams(dict.fromkeys(features, self.size), **self.special_ids())
+
+    def special_ids(self) -> dict[str, Any]:
+        """As fields of `ProblemHParams`."""
+        ids = {role: getattr(self, role) for role in ("start_id", "eos_id", "pad_id")}
+        adds_start = self.prefix is None or self.prefix[:1] == (self.start_id,)
+        return ids | {"end_ids": list(self.end_ids), "adds_start": adds_start}
 
     def save(self, folder: str | Path) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self._files().items():
             write_atomically(folder / name, content)
-        write_json(folder / FILE_NAME, {"kind": self.kind, **self._settings()}, FORMAT_VERSION)
+        # An earlier release would read the newer settings wrongly in silence.
+        version = 1 if self.prefix is None else FORMAT_VERSION
+        write_json(folder / FILE_NAME, {"kind": self.kind, **self._settings()}, version)
 
     @classmethod
     @abstractmethod
@@ -98,7 +156,7 @@ class CharVocabulary(Vocabulary):
     """The given characters, after the ids for padding, the end, and any other character."""
 
     kind = "chars"
-    _UNKNOWN = 2
+    unknown_id: int = 2
 
     def __init__(self, characters: Iterable[str]) -> None:
         self._characters = "".join(sorted(set(characters)))
@@ -106,9 +164,8 @@ class CharVocabulary(Vocabulary):
         self.size = len(self._spellings)
         # By code point. The last entry stands for all that are larger than the known ones.
         points = [ord(character) for character in self._characters]
-        self._ids = np.full(max(points, default=0) + 2, self._UNKNOWN, np.int32)
-        self._ids[points] = np.arange(self._UNKNOWN + 1, self.size)
-        self._has_warned = False
+        self._ids = np.full(max(points, default=0) + 2, self.unknown_id, np.int32)
+        self._ids[points] = np.arange(self.unknown_id + 1, self.size)
 
     @classmethod
     def learn(cls, texts: Iterable[str]) -> "CharVocabulary":
@@ -122,15 +179,10 @@ class CharVocabulary(Vocabulary):
 
     def _encode(self, text: str) -> np.ndarray:
         points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-        ids = self._ids.take(points, mode="clip")
-        if not self._has_warned and self._UNKNOWN in ids:
-            self._has_warned = True
-            logger.warning(
-                "%r is not among the vocabulary's characters. It and any others like it are read "
-                "as U+FFFD; the vocabularies bytes and bpe:N can spell any text.",
-                text[int(np.argmax(ids == self._UNKNOWN))],
-            )
-        return ids
+        return self._ids.take(points, mode="clip")
+
+    def unknown_in(self, text: str) -> list[str]:
+        return [text[place] for place in np.flatnonzero(self._encode(text) == self.unknown_id)]
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self._spellings[i] for i in ids if 0 <= i < self.size)

@@ -17,11 +17,13 @@ from meshformer.data.vocabularies.base import (
     Vocabulary,
 )
 from meshformer.data.vocabularies.tokenizer import TokenizerVocabulary
+from meshformer.data.vocabularies.words import WordsVocabulary
 
 KINDS: dict[str, type[Vocabulary]] = {
     "bytes": ByteVocabulary,
     "chars": CharVocabulary,
     "tokenizer": TokenizerVocabulary,
+    "words": WordsVocabulary,
     "subwords": SubwordVocabulary,
     "tokens": WordVocabulary,
 }
@@ -33,7 +35,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.subwords)")
 
 def is_learned(spec: str) -> bool:
     """Whether the vocabulary depends on the training text."""
-    return spec == "chars" or spec.startswith("bpe:")
+    return spec in ("chars", "words") or spec.startswith(("bpe:", "words:"))
 
 
 def is_path(spec: str) -> bool:
@@ -41,18 +43,18 @@ def is_path(spec: str) -> bool:
 
 
 def check_vocabulary_spec(spec: str) -> None:
-    if spec.startswith("bpe:"):
-        _bpe_size(spec)
-    elif spec not in ("bytes", "chars") and not is_path(spec) and not _HUB_NAME.fullmatch(spec):
+    if spec.startswith(("bpe:", "words:")):
+        _size(spec)
+    elif not (spec == "bytes" or is_learned(spec) or is_path(spec) or _HUB_NAME.fullmatch(spec)):
         raise MeshformerError(
             f"--vocab={spec} is no kind of vocabulary and no file. Use bytes, chars, bpe:N (such "
-            "as bpe:8000), the path of a tokenizer.json or a .subwords file, or a hub name with "
-            "its owner (such as google-t5/t5-small)."
+            "as bpe:8000), words, words:N, the path of a tokenizer.json or a .subwords file, or a "
+            "hub name with its owner (such as google-t5/t5-small)."
         )
 
 
 def make_vocabulary(spec: str, examples: Iterable[Sequence[str]] = ()) -> Vocabulary:
-    """The vocabulary that `spec` names. `chars` and `bpe:N` learn from each example's texts."""
+    """The vocabulary that `spec` names. A learned one reads each example's texts."""
     check_vocabulary_spec(spec)
     if spec == "bytes":
         return ByteVocabulary()
@@ -60,7 +62,10 @@ def make_vocabulary(spec: str, examples: Iterable[Sequence[str]] = ()) -> Vocabu
         return CharVocabulary.learn(text for texts in examples for text in texts)
     if spec.startswith("bpe:"):
         sample = _even_sample(examples, _BPE_SAMPLE_CHARACTERS)
-        return TokenizerVocabulary.learn_bpe(sample, _bpe_size(spec))
+        return TokenizerVocabulary.learn_bpe(sample, _size(spec))
+    if is_learned(spec):
+        size = MAX_VOCAB_SIZE if spec == "words" else _size(spec)
+        return WordsVocabulary.learn((text for texts in examples for text in texts), size)
     if is_path(spec) and spec.endswith(".subwords"):
         return SubwordVocabulary.from_path(spec)
     if is_path(spec):
@@ -88,13 +93,14 @@ def load_vocabulary(folder: str | Path) -> Vocabulary | None:
         ) from error
 
 
-def _bpe_size(spec: str) -> int:
-    digits = spec.removeprefix("bpe:")
+def _size(spec: str) -> int:
+    kind, _, digits = spec.partition(":")
     size = int(digits) if re.fullmatch(r"[0-9]{1,9}", digits) else 0
-    if not ByteVocabulary.size <= size <= MAX_VOCAB_SIZE:
+    least, what = (ByteVocabulary.size, "the bytes") if kind == "bpe" else (4, "a word, unknown")
+    if not least <= size <= MAX_VOCAB_SIZE:
         raise MeshformerError(
-            f"--vocab={spec} needs a size from {ByteVocabulary.size} (the bytes, padding and the "
-            f"end token) to {MAX_VOCAB_SIZE:,}, such as bpe:8000."
+            f"--vocab={spec} needs a size from {least} ({what}, padding and the end token) to "
+            f"{MAX_VOCAB_SIZE:,}, such as {kind}:8000."
         )
     return size
 

@@ -1,28 +1,32 @@
 """Vocabularies of the tokenizers library: our own byte-level BPE, and those of other models."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import itertools
+import json
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json
 from meshformer.data.readers.hub import naming_hub_failures
-from meshformer.data.vocabularies.base import Vocabulary
+from meshformer.data.vocabularies import special_ids
+from meshformer.data.vocabularies.base import Piece, Vocabulary
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
-# Where a model's folder names its special tokens. An earlier file overrules a later one.
-_CONFIG_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
-_USUAL_SPELLINGS = {
-    "eos": ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"),
-    "bos": ("<bos>", "<s>", "<|begin_of_text|>", "[BOS]", "[CLS]"),
-    "pad": ("<pad>", "[PAD]"),
-}
+# GPT-2's pieces, except that a word runs on through vowel signs, accents and joiners.
+_BPE_PIECES = (
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}[\p{L}\p{M}\x{200c}\x{200d}]*| ?\p{N}+| ?[^\s\p{L}\p{N}]+"
+    r"|\s+(?!\S)|\s+"
+)
+_IDS = ("start_id", "eos_id", "pad_id")
+_RULES = ("end_ids", "prefix", "chat_template", "named_tokens")
 
 
 class TokenizerVocabulary(Vocabulary):
@@ -30,29 +34,71 @@ class TokenizerVocabulary(Vocabulary):
 
     kind = "tokenizer"
 
-    def __init__(self, definition: str, *, start_id: int, eos_id: int, pad_id: int | None) -> None:
+    def __init__(
+        self,
+        definition: str,
+        *,
+        start_id: int,
+        eos_id: int,
+        pad_id: int | None,
+        end_ids: Sequence[int] = (),
+        prefix: Sequence[int] | None = None,
+        chat_template: str | None = None,
+        named_tokens: Mapping[str, str] | None = None,
+    ) -> None:
         self.definition = definition
-        self._tokenizer = _parse(definition)
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True
         self.size = max(self._tokenizer.get_vocab().values(), default=-1) + 1
         self.start_id, self.eos_id, self.pad_id = start_id, eos_id, pad_id
-        for role, value in self._settings().items():
-            if value is not None and not 0 <= value < self.size:
-                raise MeshformerError(f"{role} is {value}, but the tokenizer has {self.size} ids.")
-
+        self.end_ids, self.prefix = tuple(end_ids), None if prefix is None else tuple(prefix)
+        self.chat_template, self._named_tokens = chat_template, dict(named_tokens or {})
+        if prefix is not None and pad_id == self.unknown_id:
+            self.pad_id = None
+        for role in _IDS:
+            if not 0 <= (getattr(self, role) or 0) < self.size:
+                raise MeshformerError(
+                    f"{role} is {getattr(self, role)}, but the tokenizer has {self.size} ids."
+                )
         added = self._tokenizer.get_added_tokens_decoder()
-        special = {i for i, token in added.items() if token.special}
-        self._special = special | {start_id, eos_id} | ({pad_id} if pad_id is not None else set())
+        self._added = {i: token for i, token in added.items() if token.special}
+        roles = [start_id, eos_id, pad_id] if prefix is None else [*prefix, eos_id]
+        self._special = {*self._added, *(i for i in roles if i is not None)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The library's own pickle forgets how special tokens are to be read."""
+        return self._rebuilt, (self.definition, self._settings())
+
+    @classmethod
+    def _rebuilt(cls, definition: str, settings: dict[str, Any]) -> "TokenizerVocabulary":
+        rules = {name: settings[name] for name in _RULES if name in settings}
+        return cls(definition, **{role: settings[role] for role in _IDS}, **rules)
+
+    def _new_tokenizer(self, parses: bool) -> "Tokenizer":
+        tokenizer = _parse(self.definition)
+        # It adds what we add ourselves, and trims the offsets of spaces.
+        tokenizer.post_processor = None
+        tokenizer.encode_special_tokens = not parses
+        return tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer":
+        return self._new_tokenizer(parses=False)
+
+    @cached_property
+    def _parser(self) -> "Tokenizer":
+        return self._new_tokenizer(parses=True)
 
     @classmethod
     def learn_bpe(cls, texts: Iterable[str], size: int) -> "TokenizerVocabulary":
         """Merges of bytes, with nothing normalised, so that any text comes back as it was."""
-        from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+        from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
         tokenizer = Tokenizer(models.BPE())
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(_BPE_PIECES), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
         tokenizer.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
             vocab_size=size,
@@ -64,28 +110,17 @@ class TokenizerVocabulary(Vocabulary):
         return cls(tokenizer.to_str(), start_id=0, eos_id=1, pad_id=0)
 
     @classmethod
-    def from_path(cls, path: str | Path) -> "TokenizerVocabulary":
+    def from_path(cls, path: str | Path, name: str | None = None) -> "TokenizerVocabulary":
         """A tokenizer.json or its folder. The special ids come from the files there."""
         path = Path(path, TOKENIZER_FILE) if Path(path).is_dir() else Path(path)
-        try:
-            definition = path.read_text("utf-8-sig")
-            tokenizer = _parse(definition)
-        except (OSError, ValueError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise MeshformerError(
-                f"cannot read {path}: {reason}. It should be a tokenizer.json of the tokenizers "
-                "library."
-            ) from error
-        beside = (path.with_name(name) for name in _CONFIG_FILES)
-        configs = [read_json(file) for file in beside if file.is_file()]
-        start, bos, eos, pad = (
-            _special_id(role, tokenizer, configs) for role in ("decoder_start", "bos", "eos", "pad")
-        )
-        if eos is None:
+        definition, tokenizer = read_tokenizer(path)
+        found = special_ids.SpecialIds(path.parent, tokenizer, tokenizer.get_vocab_size())
+        found.warn_of_contradictions(name or str(path.parent))
+        if found.ids()["eos_id"] is None:
             tokenizer.add_special_tokens(["<eos>"])
-            definition, eos = tokenizer.to_str(), int(tokenizer.get_vocab()["<eos>"])
-        start = next(i for i in (start, bos, pad, eos) if i is not None)
-        return cls(definition, start_id=start, eos_id=eos, pad_id=None if pad == eos else pad)
+            definition = tokenizer.to_str()
+            found = special_ids.SpecialIds(path.parent, tokenizer, tokenizer.get_vocab_size())
+        return cls(definition, **found.ids(), **found.chat())
 
     @classmethod
     def from_hub(cls, name: str) -> "TokenizerVocabulary":
@@ -93,71 +128,157 @@ class TokenizerVocabulary(Vocabulary):
 
         with naming_hub_failures(f"{name} is no local file, and its {TOKENIZER_FILE}"):
             path = hf_hub_download(name, TOKENIZER_FILE)
-            for config in _CONFIG_FILES:
+            for file in special_ids.FILES:
                 with contextlib.suppress(errors.EntryNotFoundError):
-                    hf_hub_download(name, config)
-        return cls.from_path(path)
+                    hf_hub_download(name, file)
+        return cls.from_path(path, name)
+
+    def without_rules(self) -> "TokenizerVocabulary":
+        """As the first release read the same files."""
+        return type(self)(self.definition, **{role: getattr(self, role) for role in _IDS})
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         texts = [_without_surrogates(text) for text in texts]
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [
-            np.array(self._as_plain_text(encoding.ids, text), np.int32)
-            for encoding, text in zip(encodings, texts, strict=True)
-        ]
+        rows = [encoding.ids for encoding in encodings]
+        lengths = list(map(len, rows))
+        # One array for all, since making one for each short text takes as long as encoding it.
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32, sum(lengths))
+        ends = list(itertools.accumulate(lengths))
+        arrays = [ids[end - length : end] for end, length in zip(ends, lengths, strict=True)]
+        suspects = np.flatnonzero(np.isin(ids, list(self._special)))
+        for row in np.unique(np.searchsorted(ends, suspects, side="right")).tolist():
+            arrays[row] = self._as_plain_text(arrays[row], texts[row])[0]
+        return arrays
 
-    def _as_plain_text(self, ids: list[int], text: str) -> list[int]:
-        """Spells out the special tokens that a unigram model finds as ordinary pieces."""
-        for special in self._special.intersection(ids):
+    def _as_plain_text(self, ids: np.ndarray, text: str) -> tuple[np.ndarray, list[int]]:
+        """Spells out the special tokens that a unigram model finds as ordinary pieces.
+
+        It also gives how many ids each has become.
+        """
+        spelt = {}
+        for special in self._special.intersection(ids.tolist()):
             spelling = self._tokenizer.id_to_token(special)
             # Otherwise it is the unknown token, which stands for other text.
-            if spelling and spelling in text:
-                model = self._tokenizer.model
-                letters = [token.id for letter in spelling for token in model.tokenize(letter)]
-                if special not in letters:
-                    ids = [new for old in ids for new in (letters if old == special else [old])]
-        return ids
+            if (
+                spelling
+                and spelling in text
+                and special not in (letters := self._as_text(spelling))
+            ):
+                spelt[special] = letters
+        parts = [spelt.get(i, [i]) for i in ids.tolist()]
+        return np.fromiter(itertools.chain.from_iterable(parts), np.int32), list(map(len, parts))
+
+    def _as_text(self, spelling: str) -> list[int]:
+        return [token.id for letter in spelling for token in self._tokenizer.model.tokenize(letter)]
+
+    def encode_parsed(self, texts: Sequence[str]) -> list[np.ndarray]:
+        texts = [_without_surrogates(text) for text in texts]
+        encodings = self._parser.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    @cached_property
+    def _aliased(self) -> tuple["Tokenizer", dict[int, str], np.ndarray]:
+        """A tokenizer that knows the special tokens only by names that no text has.
+
+        With those names, and the true id of each of its ids. Encoding the text between special
+        tokens apart would not do: some tokenizers treat a text's start in a way of its own.
+        """
+        from tokenizers import AddedToken
+
+        tokenizer, secret = self._new_tokenizer(parses=False), uuid.uuid4().hex
+        names = {i: f"<{secret}{i}>" for i in self._special}
+        keys = "lstrip", "rstrip", "normalized"
+        tokenizer.add_tokens(
+            [
+                AddedToken(name, **{key: getattr(self._added.get(i), key, False) for key in keys})
+                for i, name in names.items()
+            ]
+        )
+        aliases = [tokenizer.token_to_id(name) or 0 for name in names.values()]
+        true_ids = np.arange(max(self.size, max(aliases) + 1), dtype=np.int32)
+        true_ids[aliases] = list(names)
+        return tokenizer, names, true_ids
+
+    def encode_pieces(self, rows: Sequence[Sequence[Piece]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        tokenizer, names, true_ids = self._aliased
+        parts = [[x if isinstance(x, str) else names[x] for x, _ in row] for row in rows]
+        texts = [_without_surrogates("".join(row)) for row in parts]
+        results = []
+        encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
+        for row, pieces, text, encoding in zip(rows, parts, texts, encodings, strict=True):
+            characters = np.repeat([is_answer for _, is_answer in row], list(map(len, pieces)))
+            before = np.concatenate([[0], np.cumsum(characters)])
+            starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
+            ids, answers = np.array(encoding.ids, np.int32), before[ends] > before[starts]
+            if not self._special.isdisjoint(encoding.ids):
+                ids, counts = self._as_plain_text(ids, text)
+                answers = np.repeat(answers, counts)
+            results.append((true_ids[ids], answers))
+        return results
 
     def decode(self, ids: Iterable[int]) -> str:
         kept = [int(i) for i in ids if 0 <= i < self.size and i not in self._special]
         return self._tokenizer.decode(kept)
 
+    def spell(self, ids: Iterable[int]) -> str:
+        kept = [int(i) for i in ids if 0 <= i < self.size]
+        return self._tokenizer.decode(kept, skip_special_tokens=False)
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {token.content: i for i, token in self._added.items()}
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        return self._named_tokens
+
+    @cached_property
+    def unknown_id(self) -> int | None:  # type: ignore[override]
+        model = self._tokenizer.model
+        if hasattr(model, "unk_token"):
+            return model.unk_token and self._tokenizer.token_to_id(model.unk_token)
+        return json.loads(self.definition)["model"].get("unk_id")
+
+    def unknown_in(self, text: str) -> list[str]:
+        encoding = self._tokenizer.encode(_without_surrogates(text), add_special_tokens=False)
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        return [text[start:end] for i, (start, end) in spans if i == self.unknown_id]
+
     @classmethod
     def restore(cls, settings: dict[str, Any], folder: Path) -> "TokenizerVocabulary":
-        ids = {role: settings[role] for role in ("start_id", "eos_id", "pad_id")}
-        return cls((folder / TOKENIZER_FILE).read_text("utf-8"), **ids)
+        return cls._rebuilt((folder / TOKENIZER_FILE).read_text("utf-8"), settings)
 
     def _settings(self) -> dict[str, Any]:
-        return {"start_id": self.start_id, "eos_id": self.eos_id, "pad_id": self.pad_id}
+        return {name: getattr(self, name) for name in (*_IDS, *_RULES * (self.prefix is not None))}
 
     def _files(self) -> dict[str, bytes]:
         return {TOKENIZER_FILE: self.definition.encode()}
+
+
+def read_tokenizer(path: Path) -> tuple[str, "Tokenizer"]:
+    try:
+        definition = path.read_text("utf-8-sig")
+        return definition, _parse(definition)
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise MeshformerError(
+            f"cannot read {path}: {reason}. It should be a tokenizer.json of the tokenizers "
+            "library."
+        ) from error
 
 
 def _parse(definition: str) -> "Tokenizer":
     from tokenizers import Tokenizer
 
     try:
-        return Tokenizer.from_str(definition)
+        tokenizer = Tokenizer.from_str(definition)
     except Exception as error:  # The library raises nothing more specific.
         raise MeshformerError(f"it defines no tokenizer ({error})") from error
-
-
-def _special_id(role: str, tokenizer: "Tokenizer", configs: list[dict[str, Any]]) -> int | None:
-    for config in configs:
-        value = config.get(f"{role}_token_id", config.get(f"{role}_token"))
-        if isinstance(value, list) and value:
-            value = value[0]
-        if isinstance(value, dict):
-            value = value.get("content")
-        if isinstance(value, str):
-            value = tokenizer.token_to_id(value)
-        if isinstance(value, int) and 0 <= value < tokenizer.get_vocab_size():
-            return value
-    added = tokenizer.get_added_tokens_decoder()
-    special = {token.content: i for i, token in added.items() if token.special}
-    return next((special[name] for name in _USUAL_SPELLINGS.get(role, ()) if name in special), None)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _without_surrogates(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return text if text.isascii() else text.encode(errors="replace").decode()

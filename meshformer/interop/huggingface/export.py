@@ -64,7 +64,7 @@ def export_huggingface(trainer: Trainer, folder: Path) -> None:
     config = family.write(hparams) | {
         "vocab_size": size,
         "decoder_start_token_id" if model.has_encoder else "bos_token_id": problem.start_id,
-        "eos_token_id": problem.eos_id,
+        "eos_token_id": problem.end_ids or problem.eos_id,
         "pad_token_id": problem.pad_id,
         "dtype": dtype,
         "torch_dtype": dtype,

@@ -15,6 +15,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json, write_safetensors
 from meshformer.config.mesh import Region
 from meshformer.data.readers.hub import naming_hub_failures
+from meshformer.data.vocabularies import special_ids
 from meshformer.interop.huggingface.families import family_named
 
 CONFIG_FILE = "config.json"
@@ -40,7 +41,8 @@ def fetch(name: str) -> Path:
 
     config = read_json(download(CONFIG_FILE) / CONFIG_FILE)
     family_named(config.get("model_type")).read(config)
-    return download(CONFIG_FILE, "tokenizer.json", WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors")
+    weights = WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors"
+    return download(*special_ids.FILES, "tokenizer.json", *weights)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,8 @@ from meshformer.config.mesh import Region
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.roles import Role
 from meshformer.data import TokenizerVocabulary
-from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE
+from meshformer.data.vocabularies.special_ids import SpecialIds
+from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE, read_tokenizer
 from meshformer.interop.huggingface.families import family_named
 from meshformer.interop.huggingface.family import OUTPUT_TABLE, Config
 from meshformer.interop.huggingface.files import CONFIG_FILE, Tensors
@@ -54,20 +55,27 @@ FINE_TUNING = {
 }
 
 
-def _special_ids(config: Config, name: str) -> dict[str, Any]:
-    def first(*roles: str) -> int | None:
-        values = (config.get(f"{role}_token_id") for role in roles)
-        ids = (value[0] if isinstance(value, list) and value else value for value in values)
-        return next((i for i in ids if isinstance(i, int) and 0 <= i < config["vocab_size"]), None)
-
-    eos, pad = first("eos"), first("pad")
-    if eos is None:
-        eos = config["vocab_size"] - 1
+def _ids_and_vocabulary(
+    folder: Path, name: str, config: Config
+) -> tuple[dict[str, Any], TokenizerVocabulary | None]:
+    """The fields of `ProblemHParams` that name special ids, and the tokenizer if there is one."""
+    path, size = folder / TOKENIZER_FILE, config["vocab_size"]
+    definition, tokenizer = read_tokenizer(path) if path.is_file() else ("", None)
+    found = SpecialIds(folder, tokenizer, size, config)
+    found.warn_of_contradictions(name)
+    ids = found.model_ids(has_encoder=config["model_type"] == "t5")
+    if ids["eos_id"] is None:
         log.warning(f"{name} has no eos_token_id in its vocabulary, so the last id ends a text.")
-    start = first("decoder_start", "pad") if config["model_type"] == "t5" else first("bos")
-    start = eos if start is None else start
-    # Many models name their end token as padding too, and an end token must count.
-    return {"start_id": start, "eos_id": eos, "pad_id": None if pad == eos else pad}
+        ids |= {role: size - 1 for role in ("eos_id", "start_id") if ids[role] is None}
+    if not tokenizer:
+        return {role: value for role, value in ids.items() if role != "prefix"}, None
+    try:
+        vocabulary = TokenizerVocabulary(definition, **ids, **found.chat())
+    except MeshformerError as error:
+        raise MeshformerError(f"{path} does not fit {CONFIG_FILE}: {error}") from error
+    if vocabulary.size > size:
+        raise MeshformerError(f"{path} has {vocabulary.size:,} ids, and its model only {size:,}.")
+    return vocabulary.special_ids(), vocabulary
 
 
 class HuggingFaceSource(ForeignSource):
@@ -80,10 +88,9 @@ class HuggingFaceSource(ForeignSource):
         )
         sides = ["inputs", "targets"][hparams.transformer_type == "decoder" :]
         self._size = ProblemHParams({"targets": config["vocab_size"]}).vocab_size["targets"]
-        ids = _special_ids(config, name)
+        ids, self.vocabulary = _ids_and_vocabulary(folder, name, config)
         hparams.problem_hparams = ProblemHParams(dict.fromkeys(sides, self._size), **ids)
         self.settings = RunSettings(hparams, "mtf_transformer", seed=0)
-        self.vocabulary = _tokenizer(folder / TOKENIZER_FILE, ids, self._size)
 
         self._tensors = Tensors(folder)
         # Each weight's name in the files, by its name in the whole model.
@@ -148,15 +155,3 @@ class HuggingFaceSource(ForeignSource):
             return values
 
         return Snapshot(self.name, shapes, dict.fromkeys(shapes, Role.WEIGHT), read)
-
-
-def _tokenizer(path: Path, ids: dict[str, Any], size: int) -> TokenizerVocabulary | None:
-    if not path.is_file():
-        return None
-    try:
-        vocabulary = TokenizerVocabulary(path.read_text("utf-8-sig"), **ids)
-    except (OSError, ValueError) as error:
-        raise MeshformerError(f"cannot read {path}: {error}") from error
-    if vocabulary.size > size:
-        raise MeshformerError(f"{path} has {vocabulary.size:,} ids, and its model only {size:,}.")
-    return vocabulary

@@ -37,7 +37,9 @@ def write_tokenizer(folder: Path, vocabulary: Vocabulary | None, has_encoder: bo
     if not has_encoder:
         ids["bos"] = vocabulary.start_id
     tokens = {role: tokenizer.id_to_token(i) for role, i in ids.items() if i is not None}
-    if tokenizer.post_processor is None:
+    if vocabulary.prefix is not None:
+        tokens |= {x.removesuffix("_token"): token for x, token in vocabulary.named_tokens.items()}
+    if tokenizer.post_processor is None and (has_encoder or vocabulary.prefix is None):
         # We add these ids ourselves, where transformers leaves it to the tokenizer.
         role = "eos" if has_encoder else "bos"
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -51,5 +53,7 @@ def write_tokenizer(folder: Path, vocabulary: Vocabulary | None, has_encoder: bo
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": token for role, token in tokens.items()},
     }
+    if vocabulary.chat_template:
+        config["chat_template"] = vocabulary.chat_template
     write_document(folder / "tokenizer_config.json", config)
     return True

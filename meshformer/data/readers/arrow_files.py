@@ -1,0 +1,75 @@
+"""Records from Parquet and Arrow files, a batch at a time and only of the columns that are used."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from typing import IO, Any
+
+from meshformer.config.errors import MeshformerError
+from meshformer.data.readers.files import ARROW_SUFFIXES, InputFile
+from meshformer.data.readers.foreign import refuse_if_foreign
+from meshformer.data.readers.records import PROBE_RECORDS, Numbered, Table, columns_of, flattened
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff"
+_BATCH_ROWS = 256
+
+
+def is_arrow(file: InputFile) -> bool:
+    with file.open() as stream:
+        is_marked = stream.read(8).startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM))
+    return is_marked or file.path.suffix.lower() in ARROW_SUFFIXES
+
+
+def read_arrow_table(file: InputFile) -> Table:
+    with closing(_records(file, None)) as records:  # type: ignore[type-var]
+        probe = [record for _, record in itertools.islice(records, PROBE_RECORDS)]
+    return Table(str(file), "row", columns_of(probe), probe, lambda used: _records(file, used))
+
+
+def _records(file: InputFile, used: Collection[str] | None) -> Numbered:
+    import pyarrow
+
+    with file.open() as stream:
+        head = stream.read(2**13)
+        stream.seek(0)
+        try:
+            rows = (row for batch in _batches(stream, head, used) for row in _rows(batch))
+            yield from enumerate(map(flattened, rows), 1)
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            if not head.startswith((b"PAR1", _ARROW_FILE, _ARROW_STREAM)):
+                refuse_if_foreign(str(file), head)
+            raise MeshformerError(
+                f"cannot read {file} as Parquet or Arrow ({error}). It is damaged, incomplete or "
+                "something else: fetch it again, or give it its own suffix."
+            ) from error
+
+
+def _rows(batch: Any) -> Iterator[dict[str, Any]]:
+    # An Arrow file may be one batch of any size.
+    for start in range(0, len(batch), _BATCH_ROWS):
+        yield from batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="lossy")
+
+
+def _batches(stream: IO[bytes], head: bytes, used: Collection[str] | None) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    def wanted(schema: Any) -> list[str]:
+        return [
+            n
+            for n in schema.names
+            if used is None or any(f"{x}.".startswith(f"{n}.") for x in used)
+        ]
+
+    if head.startswith(_ARROW_FILE):
+        reader = ipc.open_file(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    elif head.startswith(_ARROW_STREAM):
+        batches = reader = ipc.open_stream(stream)
+    else:
+        # Without a buffer, or with reading ahead, a whole row group would be in memory.
+        reader = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        columns = wanted(reader.schema_arrow)
+        yield from reader.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+        return
+    columns = wanted(reader.schema)
+    yield from (batch.select(columns) for batch in batches)

@@ -1,0 +1,149 @@
+"""The rows of TSV and CSV files."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from meshformer.config.errors import MeshformerError
+from meshformer.data.readers.files import InputFile
+from meshformer.data.readers.lines import MAX_LINE_LENGTH
+from meshformer.data.readers.records import PROBE_RECORDS
+
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+
+
+class QuotingError(MeshformerError):
+    pass
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    # Whether CSV's quoting would join it to the next lines, and give a right table too.
+    is_ambiguous: bool = False
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+def read_rows(file: InputFile, min_width: int) -> tuple[str | None, Iterator[Row]]:
+    """The delimiter and the rows, or None and no rows if there are too few columns."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
+    with closing(file.lines()) as lines:  # type: ignore[type-var]
+        for_commas, for_tabs = itertools.tee(lines)
+        head = list(itertools.islice(for_commas, PROBE_RECORDS))
+        tabbed = list(itertools.islice(_tabbed_rows(for_tabs), PROBE_RECORDS))
+    delimiter = _delimiter(head, tabbed, file.suffix, min_width)
+    if delimiter == "\t":
+        return delimiter, _tsv_rows(file.lines(), _quotes_cells(tabbed))
+    return delimiter, _csv_rows(file, delimiter) if delimiter else iter(())
+
+
+def _delimiter(lines: list[str], tabbed: list[Row], suffix: str, min_width: int) -> str | None:
+    """The one that gives the most rows of one width."""
+    lines = [line.replace("\r", " ") for line in lines if line.strip()]
+
+    def regular_rows(delimiter: str) -> int:
+        try:
+            rows = list(csv.reader(lines, delimiter=delimiter))
+        except csv.Error:
+            rows = []
+        if delimiter == "\t":
+            rows = [row.cells for row in tabbed if "".join(row.cells).strip()]
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        # A title has no delimiter, and prose has one here and there.
+        is_common = widths.total() >= max(len(rows) / 2, 1) or suffix == ".csv"
+        return max(widths.values(), default=0) if is_common else 0
+
+    if regular_rows("\t") and suffix != ".csv":
+        return "\t"
+    # On a tie, the delimiter that is rarer in prose wins.
+    best = max("\t;|," if suffix in (".csv", ".tsv") else "\t", key=regular_rows)
+    if regular_rows(best):
+        return best
+    if min_width == 1 or not lines:
+        return "," if suffix == ".csv" else "\t"
+    return None
+
+
+def _parsed(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row as the csv module reads it, with the number of lines read by then."""
+    # It would end a row at a lone CR. No line holds a lone surrogate.
+    hidden = (line.replace("\r", "\ud800") + "\n" for line in lines)
+    reader = csv.reader(hidden, delimiter=delimiter, skipinitialspace=True, strict=True)
+    for cells in reader:
+        yield reader.line_num, [cell.replace("\ud800", "\r") for cell in cells]
+
+
+def _csv_rows(file: InputFile, delimiter: str) -> Iterator[Row]:
+    number = 1
+    try:
+        for last_line, cells in _parsed(file.lines(), delimiter):
+            yield Row(number, [cell.strip() for cell in cells])
+            number = last_line + 1
+    except csv.Error as error:
+        raise QuotingError(
+            f"{file}, line {number}: its quotes do not match ({error}). Put quotes around the "
+            "whole cell, and double the quotes inside it."
+        ) from error
+
+
+def _tabbed_rows(lines: Iterable[str]) -> Iterator[Row]:
+    """Cells with their quotes. A row is a line, unless only quoting explains the table's width.
+
+    Corpora hold unmatched quotes as text, and those must not swallow the rows below them.
+    """
+    numbered, width = enumerate(lines, 1), 0
+    while item := next(numbered, None):
+        row = Row(item[0], item[1].split("\t"))
+        if '"' in item[1] and any(x[:1] == '"' and x.count('"') % 2 for x in row.cells):
+            numbered, ahead = itertools.tee(numbered)  # type: ignore[assignment]
+            count, row = _quoted_row(row, itertools.chain([item[1]], (x for _, x in ahead)), width)
+            list(itertools.islice(numbered, count - 1))
+            del ahead
+        width = width or (len(row.cells) if len(row.cells) > 1 else 0)
+        yield row
+
+
+def _quoted_row(plain: Row, lines: Iterator[str], width: int) -> tuple[int, Row]:
+    """The first row as CSV if that reading is the better, and how many lines it takes."""
+    lines, again = itertools.tee(lines)
+    try:
+        count, cells = next(_parsed(lines, "\t"))
+    except csv.Error:
+        return 1, plain
+    widths = {line.count("\t") + 1 for line in itertools.islice(again, count) if line.strip()}
+    if len(cells) != (width or len(cells)):
+        return 1, plain
+    if widths == {max(len(cells), 2)}:
+        return 1, plain._replace(is_ambiguous=len(cells) > 1)
+    return count, Row(plain.line, ['"' + cell.replace('"', '""') + '"' for cell in cells])
+
+
+def _needs_quotes(cell: str) -> bool:
+    return bool(re.search('""|[\t\n\r]', cell[1:-1]))
+
+
+def _quotes_cells(rows: list[Row]) -> bool:
+    """Whether a program wrote this TSV with CSV's quoting. Otherwise quotes are text."""
+    rows = [row for row in rows if len(row.cells) > 1]
+    cells = [cell for row in rows for cell in row.cells if cell and not cell.isdecimal()]
+    quoted = [cell for cell in cells if '"' in cell]
+    if not all(_QUOTED.fullmatch(cell) for cell in quoted):
+        return False
+    return len(quoted) == len(cells) or any(map(_needs_quotes, quoted))
+
+
+def _tsv_rows(lines: Iterable[str], quotes_cells: bool) -> Iterator[Row]:
+    for number, cells, is_ambiguous in _tabbed_rows(lines):
+        cells = [cell.strip() for cell in cells]
+        quoted = [i for i, cell in enumerate(cells) if cell[:1] == '"' and _QUOTED.fullmatch(cell)]
+        if quoted and (quotes_cells or any(_needs_quotes(cells[i]) for i in quoted)):
+            for i in quoted:
+                cells[i] = cells[i][1:-1].replace('""', '"').strip()
+        yield Row(number, cells, is_ambiguous)

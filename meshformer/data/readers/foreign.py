@@ -1,0 +1,49 @@
+"""Says what a file is, when it is none that we read."""
+
+from pathlib import Path
+
+from meshformer.config.errors import MeshformerError
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_OURS = "text, TSV, CSV, JSON, JSON Lines, Parquet or Arrow"
+_TEXT_SUFFIXES = {"", ".txt", ".tsv", ".csv", ".json", ".jsonl", ".ndjson"}
+_KINDS = {
+    "xlsx xls ods": ("a spreadsheet", "Save it as CSV"),
+    "docx doc odt pdf epub rtf pptx": ("a document", "Save its text as a plain file"),
+    "zip tar 7z rar": ("an archive", "Unpack it, and name the files in it"),
+    "bz2 xz lz4 lz Z gz zst": ("compressed", "Unpack it: only one layer of gzip or zstd is read"),
+    "sqlite": ("a database", "Export its table as CSV, JSON Lines or Parquet"),
+}
+
+
+def refuse_if_foreign(name: str, head: bytes) -> None:
+    """For a file that has failed as text. `head` is its start, unpacked."""
+    import filetype
+
+    if head.startswith(LFS_POINTER):
+        raise MeshformerError(
+            f"{name} is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`."
+        )
+    if head.startswith((b"PAR1", b"ARROW1")):
+        raise MeshformerError(
+            f"{name} holds a Parquet or Arrow table. Give it alone and unpacked, as --train_data "
+            "or --eval_data."
+        )
+    # A byte-order mark and a letter look like the start of an MP3 frame.
+    if head.startswith(b"\xff\xfe"):
+        return
+    # Some signatures are as short as "BM", which text may begin with.
+    has_zeros = b"\0" in head[:1024]
+    if found := filetype.guess(head):
+        for extensions, (what, remedy) in _KINDS.items():
+            if found.extension in extensions.split():
+                raise MeshformerError(f"{name} is {what} ({found.extension}). {remedy}.")
+    suffix = Path(name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    if has_zeros and (found or (suffix not in _TEXT_SUFFIXES and not _is_wide_text(head))):
+        what = found.mime if found else suffix
+        raise MeshformerError(f"{name} is a binary file ({what}). Data must be {_OURS}.")
+
+
+def _is_wide_text(head: bytes) -> bool:
+    """Whether it is Latin script in UTF-16 without a mark, for which --encoding is the remedy."""
+    return head[:1024].count(0) * 3 > len(head[:1024]) and b"\0\0" not in head[:1024]

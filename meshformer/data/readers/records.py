@@ -1,0 +1,108 @@
+"""A table of any format as records with named fields, and the text of a field."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meshformer.config.errors import MeshformerError
+
+# The header, the columns and the layout are decided from this many records.
+PROBE_RECORDS = 200
+
+Record = dict[str, Any]
+Numbered = Iterator[tuple[int, Record]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`records(columns)` gives each record with its number, which `unit` names in messages."""
+
+    name: str
+    unit: str
+    columns: list[str]
+    probe: list[Record]
+    records: Callable[[Collection[str]], Numbered]
+    # In TSV and CSV a number is text too, and a header may be missing.
+    is_typed: bool = True
+
+    def values(self, column: str) -> list[Any]:
+        return [x for record in self.probe if (x := record.get(column)) not in (None, "")]
+
+
+class RecordError(MeshformerError):
+    """Its reader adds the file and the place."""
+
+
+def columns_of(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record))
+
+
+def flattened(record: Record, prefix: str = "") -> Record:
+    """{"translation": {"en": ...}} has the column "translation.en"."""
+    flat = {}
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat.update(flattened(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def find_name(name: str, names: Sequence[str]) -> int | None:
+    """The place of a name, spelt exactly or else apart from case and surrounding spaces."""
+    if name in names:
+        return names.index(name)
+    folded = [known.strip().casefold() for known in names]
+    name = name.strip().casefold()
+    return folded.index(name) if name in folded else None
+
+
+def split_path(name: str, names: Sequence[str]) -> tuple[str, list[str]] | None:
+    """The column that a name begins with, and the way into its list: `answers.text[0]`."""
+    dotted = re.sub(r"\[(\d+)\]", r".\1", name)
+    for spelling in (name, dotted):
+        parts = spelling.split(".")
+        for end in range(len(parts), 0, -1):
+            place = find_name(".".join(parts[:end]), names)
+            if place is not None and (end == len(parts) or parts[end].isdecimal()):
+                return names[place], parts[end:]
+    return None
+
+
+def value_of(record: Record, name: str) -> Any:
+    if name in record:
+        return record[name]
+    if not (found := split_path(name, list(record))):
+        # A struct that is null has none of its fields.
+        if "." in name and record.get(name.rpartition(".")[0], ...) is None:
+            return None
+        raise RecordError(f"it has no key {name!r}, which others have. Add the key, or delete it.")
+    value = record[found[0]]
+    for step in found[1]:
+        if isinstance(value, list) and step.isdecimal():
+            value = value[int(step)] if int(step) < len(value) else None
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def text_of(record: Record, name: str) -> str:
+    value = value_of(record, name)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | dict):
+        raise RecordError(
+            f"{name!r} holds a list, not text. Choose one item, as in '{name}[0]', or other keys "
+            "with --input_column and --target_column."
+        )
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise RecordError(f"{name!r} holds binary data. Choose a column of text.") from None
+    # pandas writes a missing value as NaN.
+    if value is None or value != value:
+        return ""
+    return json.dumps(value) if isinstance(value, bool | float) else str(value)

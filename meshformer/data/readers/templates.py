@@ -1,0 +1,66 @@
+"""One side of an example, made from a record's fields: '{question}\\n{context}'."""
+
+import re
+import string
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from meshformer.config.errors import MeshformerError
+from meshformer.data.readers.records import Record, text_of
+
+_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
+
+
+@dataclass(frozen=True)
+class Template:
+    """Pairs of a fixed text and the field after it, which may be None. Nothing is evaluated."""
+
+    parts: tuple[tuple[str, str | None], ...]
+
+    @classmethod
+    def parse(cls, text: str, flag: str) -> "Template":
+        try:
+            parts = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise MeshformerError(
+                f"{flag}={text!r}: {error}. Put a column's name in braces, and double any other "
+                "brace."
+            ) from error
+        if all(name is None for _, name, _, _ in parts):
+            raise MeshformerError(
+                f"{flag}={text!r} names no column. Put one in braces: '{{text}}'."
+            )
+        # A shell's quotes leave \n as it is typed. A colon belongs to the column's name.
+        return cls(
+            tuple(
+                (
+                    re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], fixed),
+                    name and name + f"!{conversion}" * bool(conversion) + f":{rest}" * bool(rest),
+                )
+                for fixed, name, rest, conversion in parts
+            )
+        )
+
+    @classmethod
+    def of(cls, column: str) -> "Template":
+        return cls((("", column),))
+
+    @property
+    def fields(self) -> list[str]:
+        return [name for _, name in self.parts if name is not None]
+
+    def renamed(self, rename: Callable[[str], str]) -> "Template":
+        return Template(
+            tuple((x, name if name is None else rename(name)) for x, name in self.parts)
+        )
+
+    def fill(self, record: Record) -> str:
+        """Empty if all its fields are."""
+        values = ["" if name is None else text_of(record, name) for _, name in self.parts]
+        if not any(map(str.strip, values)):
+            return ""
+        return "".join([fixed + x for (fixed, _), x in zip(self.parts, values, strict=True)])
+
+
+def fields_of(templates: Iterable[Template | None]) -> list[str]:
+    return [name for template in templates if template for name in template.fields]

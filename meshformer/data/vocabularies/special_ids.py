@@ -1,0 +1,141 @@
+"""What a model's folder says of its special tokens. Its files may disagree, and often do."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from meshformer.config.files import read_json
+from meshformer.data.readers.lines import read_text
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_TEMPLATE_FILE = "chat_template.jinja"
+_TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
+_MODEL_CONFIGS = ("config.json", "generation_config.json")
+FILES = (*_TOKENIZER_CONFIGS, *_MODEL_CONFIGS, _TEMPLATE_FILE)
+_USUAL_SPELLINGS = {
+    "eos": ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"),
+    "bos": ("<bos>", "<s>", "<|begin_of_text|>", "[BOS]", "[CLS]"),
+    "pad": ("<pad>", "[PAD]"),
+}
+
+
+class SpecialIds:
+    """`defaults` stand in for keys that config.json lacks, and `size` bounds the ids."""
+
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: "Tokenizer | None",
+        size: int,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._folder, self._tokenizer, self._size = folder, tokenizer, size
+        present = [
+            name for name in (*_TOKENIZER_CONFIGS, *_MODEL_CONFIGS) if (folder / name).is_file()
+        ]
+        self._configs = {name: read_json(folder / name) for name in present}
+        self._configs["config.json"] = {**(defaults or {}), **self._configs.get("config.json", {})}
+        added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
+        self._special = {token.content: i for i, token in added.items() if token.special}
+
+    def _ids(self, config: Mapping[str, Any], role: str) -> Iterator[int]:
+        given = config.get(f"{role}_token_id", config.get(f"{role}_token"))
+        for value in map(_spelling, given if isinstance(given, list) else [given]):
+            if isinstance(value, str) and self._tokenizer:
+                value = self._tokenizer.token_to_id(value)
+            if isinstance(value, int) and 0 <= value < self._size:
+                yield value
+
+    def _named(self, role: str, files: tuple[str, ...]) -> dict[str, list[int]]:
+        found = {name: list(self._ids(self._configs.get(name, {}), role)) for name in files}
+        return {name: ids for name, ids in found.items() if ids}
+
+    def _first(self, role: str) -> int | None:
+        """The tokenizer knows its own ids best."""
+        named = self._named(role, (*_TOKENIZER_CONFIGS, *_MODEL_CONFIGS))
+        usual = [self._special[x] for x in _USUAL_SPELLINGS.get(role, ()) if x in self._special]
+        return next(itertools.chain(*named.values(), usual), None)
+
+    def _of_model(self, *roles: str) -> int | None:
+        return next((i for x in roles for i in self._ids(self._configs["config.json"], x)), None)
+
+    def _prefix(self) -> list[int]:
+        assert self._tokenizer
+        probe = self._tokenizer.encode("a")
+        added = [*probe.special_tokens_mask, 0].index(0)
+        # Without any token of its own, the text cannot show what comes before and what after it.
+        return (
+            probe.ids[:added]
+            if added < len(probe)
+            else [i for i in probe.ids[:1] if i != self._first("eos")]
+        )
+
+    def ids(self) -> dict[str, Any]:
+        """Arguments for a `TokenizerVocabulary`. `eos_id` is None if nothing names one."""
+        starts = [*self._prefix()[:1], *map(self._first, ["decoder_start", "bos", "pad", "eos"])]
+        return self._with(next((i for i in starts if i is not None), None), self._first("pad"))
+
+    def model_ids(self, has_encoder: bool) -> dict[str, Any]:
+        """As `ids`, but the logits of a trained model follow its config's start and padding."""
+        start = self._of_model(*(["decoder_start", "pad"] if has_encoder else ["bos"]))
+        return self._with(self._first("eos") if start is None else start, self._of_model("pad"))
+
+    def _with(self, start: int | None, pad: int | None) -> dict[str, Any]:
+        eos, named = self._first("eos"), self._named("eos", _MODEL_CONFIGS)
+        ends = list(dict.fromkeys(itertools.chain(*named.values(), [eos])))
+        is_text = self._tokenizer is not None and pad not in self._special.values()
+        return {
+            "start_id": start,
+            "eos_id": eos,
+            "pad_id": None if is_text or pad in ends else pad,
+            "end_ids": ends if len(ends) > 1 else [],
+            "prefix": self._prefix() if self._tokenizer else None,
+        }
+
+    def chat(self) -> dict[str, Any]:
+        """The chat template, and the spellings that it may ask for."""
+        config: dict[str, Any] = {}
+        for name in reversed(_TOKENIZER_CONFIGS):
+            config |= self._configs.get(name, {})
+        template = config.get("chat_template")
+        if (self._folder / _TEMPLATE_FILE).is_file():
+            template = "".join(read_text(self._folder / _TEMPLATE_FILE))
+        elif isinstance(template, list):
+            template = next(
+                (x.get("template") for x in template if x.get("name") == "default"), None
+            )
+        spellings = {key: _spelling(x) for key, x in config.items() if key.endswith("_token")}
+        named = {key: x for key, x in spellings.items() if isinstance(x, str)}
+        return {"chat_template": template or None, "named_tokens": named}
+
+    def warn_of_contradictions(self, name: str) -> None:
+        for role, what in ("bos", "start"), ("eos", "end"):
+            own = self._named(role, _TOKENIZER_CONFIGS)
+            if role == "bos" and self._tokenizer and (prefix := self._prefix()):
+                own = {"tokenizer.json": prefix[:1], **own}
+            named = list((own | self._named(role, _MODEL_CONFIGS)).items())
+            # Chat models add their end of turn to only some of the lists.
+            agreed = {i for _, ids in named if named[0][1][0] in ids for i in ids}
+            others = [(file, ids) for file, ids in named if agreed.isdisjoint(ids)]
+            if others:
+                said = ", ".join(
+                    f"{file} has {self._shown(ids)}" for file, ids in [named[0], *others]
+                )
+                logger.warning(
+                    f"the files of {name} disagree on the {what} token: {said}. The first is used"
+                    + (", and any of them ends an output." if role == "eos" else ".")
+                )
+
+    def _shown(self, ids: list[int]) -> str:
+        spell = self._tokenizer.id_to_token if self._tokenizer else lambda _: None
+        return " and ".join(f"{i} ({spell(i)!r})" if spell(i) else str(i) for i in ids)
+
+
+def _spelling(value: Any) -> Any:
+    return value.get("content") if isinstance(value, dict) else value

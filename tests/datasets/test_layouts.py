@@ -1,0 +1,150 @@
+"""Which fields of a record become the example."""
+
+import csv
+import io
+import json
+import logging
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from meshformer.config.errors import MeshformerError
+from meshformer.data import DatasetSplit
+from meshformer.data.readers.own_files import OwnFiles
+
+TALK = [{"role": "user", "content": "Tea?"}, {"role": "assistant", "content": "Yes."}]
+SHARED = [{"from": "human", "value": "Tea?"}, {"from": "gpt", "value": "Yes."}]
+
+
+@pytest.fixture(params=["jsonl", "json", "parquet", "csv"])
+def read(request, write):
+    """The samples of records that were saved in one of the formats."""
+
+    def read(records, has_inputs=True, **flags):
+        path = write(f"a.{request.param}", "".join(json.dumps(x) + "\n" for x in records))
+        names = list(dict.fromkeys(name for record in records for name in record))
+        if request.param == "json":
+            write(path, json.dumps(records, indent=1))
+        elif request.param == "parquet":
+            parquet.write_table(pa.table({n: [x.get(n) for x in records] for n in names}), path)
+        elif request.param == "csv" and dict not in map(type, records[0].values()):
+            cells = [[x.get(name, "") for name in names] for x in records]
+            cells = [[json.dumps(x) if isinstance(x, list) else x for x in row] for row in cells]
+            csv.writer(file := io.StringIO()).writerows([names, *cells])
+            write(path, file.getvalue())
+        elif request.param == "csv":
+            path = write("nested.jsonl", json.dumps(records[0]))
+        files = OwnFiles(path, None, has_inputs, **flags)
+        found = files.generate_samples("", "", DatasetSplit.TRAIN)
+        return [x.get("messages") or (x.get("inputs"), x["targets"]) for x in found]
+
+    return read
+
+
+@pytest.mark.parametrize("has_inputs", [True, False])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"completion": "B b.", "source": "the web", "prompt": "A a."},
+        {"instruction": "A a.", "input": "", "output": "B b."},
+        {"instruction": "A a.", "context": "", "response": "B b.", "category": "open_qa"},
+        {"fname": "a_0", "dialogue": "A a.", "summary": "B b."},
+        {"id": "7", "translation": {"en": "A a.", "de": "B b."}, "note": "n"},
+    ],
+    ids=lambda record: "-".join(record),
+)
+def test_known_layouts_need_no_flag(record, has_inputs, read, caplog):
+    assert read([record], has_inputs) == [("A a.", "B b.")]
+    assert not [x for x in caplog.records if x.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("extra", ["input", "context"])
+def test_an_instruction_comes_with_its_input_where_it_has_one(extra, read):
+    plain = {"instruction": "Name it.", "output": "Orange."}
+    records = [*[plain] * 250, {"instruction": "Count.", extra: "blue door", "output": "Two."}]
+    assert read(records)[-2:] == [("Name it.", "Orange."), ("Count.\n\nblue door", "Two.")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Tea?", "prompt_id": "1", "messages": TALK},
+        {"id": "x", "conversations": SHARED},
+        {"messages": [{**x, "content": [{"type": "text", "text": x["content"]}]} for x in TALK]},
+    ],
+)
+def test_conversations(record, read):
+    assert read([record], has_inputs=False) == [TALK]
+
+
+def test_only_the_completion_of_a_conversation_in_two_parts_counts(read):
+    (messages,) = read([{"prompt": [*TALK, TALK[0]], "completion": TALK[1:]}], has_inputs=False)
+    assert [x.get("weight") for x in messages] == [0, 0, 0, None]
+
+
+def test_text_is_a_language_models_documents(read):
+    assert read([{"url": "u", "title": "T t", "text": "A a."}], False) == [(None, "A a.")]
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        {"docId": "first one"},
+        {"file_name": "first one"},
+        {"clip": "take.wav"},
+        {"key": "train_17"},
+        {"key": "123e4567-e89b-12d3-a456-426614174000"},
+    ],
+)
+def test_ids_and_file_names_are_never_chosen(label, read):
+    assert read([label | {"en": "A a.", "de": "B b."}]) == [("A a.", "B b.")]
+    with pytest.raises(MeshformerError, match="holds ids or file names"):
+        read([label | {"en": "A a."}], input_column="en")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"en": "A a.", "de": "B b.", "fr": "C c."},
+        {"context": "C c.", "question": "A a.", "answer": "B b."},
+    ],
+)
+def test_a_guess_is_a_warning_with_the_columns_and_the_flags(record, read, caplog):
+    assert read([record]) == [("A a.", "B b.")]
+    (warning,) = [x.message for x in caplog.records if x.levelno == logging.WARNING]
+    assert all(x in warning for x in [*record, "--input_column", "--target_template"])
+
+
+@pytest.mark.parametrize("has_inputs", [True, False])
+def test_templates_join_columns_and_leave_their_text_alone(has_inputs, read):
+    record = {"q": r"Why {c} \n?", "c": "So.", "answers": {"text": ["Because.", "No."]}}
+    flags = {"input_template": r"{{Q}} {Q}\n{c}", "target_template": " {answers.text[0]}"}
+    assert read([record], has_inputs, **flags) == [("{Q} Why {c} \\n?\nSo.", " Because.")]
+
+
+@pytest.mark.parametrize("template", ["{nope}", "{q.__class__}", "{q!r}", "{}"])
+def test_a_template_names_columns_and_nothing_else(template, write):
+    files = OwnFiles(write("a.jsonl", '{"q": "a", "a": "b"}'), input_template=template)
+    with pytest.raises(MeshformerError, match=r"there is no column.*'q' or 'a'"):
+        list(files.generate_samples("", "", DatasetSplit.TRAIN))
+
+
+@pytest.mark.parametrize(
+    ("messages", "has_inputs", "error"),
+    [
+        (TALK, True, "holds conversations.*decoder-only"),
+        ([TALK[0], {"role": "assistant"}], False, "line 1: message 2 is"),
+        ([{"role": "user", "content": [{"type": "image"}]}], False, "more than text"),
+    ],
+)
+def test_conversations_that_cannot_be_read(messages, has_inputs, error, write):
+    files = OwnFiles(write("a.jsonl", json.dumps({"messages": messages})), None, has_inputs)
+    with pytest.raises(MeshformerError, match=error):
+        list(files.generate_samples("", "", DatasetSplit.TRAIN))
+
+
+def test_files_of_different_kinds_need_weights(write):
+    write("all/a.txt", "text"), write("all/b.jsonl", json.dumps({"messages": TALK}))
+    with pytest.raises(MeshformerError, match=r"b\.jsonl holds prompts.*--data_weights"):
+        list(OwnFiles("all", None, False).generate_samples("", "", DatasetSplit.TRAIN))
