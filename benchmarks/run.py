@@ -14,6 +14,7 @@ BENCHMARKS = [
     "local_attention",
     "planner",
     "compiling",
+    "preparing",
 ]
 
 if __name__ == "__main__":
