@@ -9,6 +9,7 @@ import shutil
 import pytest
 
 import meshformer as mf
+from meshformer.data import DataSpec, prepare
 from tests.helpers import ROOT, assert_close, metrics
 
 RELEASED = ROOT / "tests" / "data" / "released"
@@ -73,6 +74,13 @@ def test_a_run_evaluates_decodes_and_continues_the_same(cli, tmp_path, name, imp
 
     cli("train", *flags, "--train_steps=33", "--hp_train_steps=100", "--log_step_count_steps=1")
     assert_close(list(metrics(run, "train").values())[30:], expected["losses"], tolerance)
+
+
+@pytest.mark.parametrize(("name", "has_inputs"), [("chars", False), ("bpe", True)])
+def test_prepared_data_serves_a_new_run_too(tmp_path, name, has_inputs):
+    run = json.loads((RELEASED / name / "hparams.json").read_text())["run"]
+    flags = run["data"] | {"data_dir": shutil.copytree(RELEASED / "prepared", tmp_path / "data")}
+    assert prepare(DataSpec(**flags), has_inputs).fingerprint == run["data_fingerprint"]
 
 
 def test_a_stateful_model_continues_from_its_state():

@@ -65,8 +65,10 @@ def prepare(
         spec = replace(spec, vocab=None)  # It may name a tokenizer file that has since gone.
     spec.check(has_inputs)
     sources, eval_sources = spec.sources(has_inputs)
-    if vocabulary is None and (vocabulary := given_vocabulary(spec)):
-        vocabulary = versions.as_prepared(sources[0], vocabulary)
+    # Tensor2Tensor's problems write their vocabulary as they generate their records.
+    with sources[0].up_to_date_folder(quietly=True):
+        if vocabulary is None and (vocabulary := given_vocabulary(spec)):
+            vocabulary = versions.as_prepared(sources[0], vocabulary)
     vocabulary = vocabulary or learned_vocabulary(spec.vocab_or_default, sources, _tokenise)
     opener = _Opener(spec, vocabulary, reading, max_length)
     splits = [opener.open(source, for_training=True) for source in sources]
@@ -153,7 +155,7 @@ class _Opener:
             unit = "documents" if index["kind"] == Kind.TEXT else index["kind"].value
             count = len(split) if isinstance(split, PairSplit) else index["sequences"]
             self.held[unit] = self.held.get(unit, 0) + count
-            if count:
+            if count > (index["kind"] == Kind.TEXT):
                 logger.info(f"{source.name} holds {count:,} {unit[:-1] if count == 1 else unit}.")
             if index["preview"]:
                 preview.show(index["preview"], source.name, self._trains_on_all)

@@ -95,7 +95,10 @@ def test_training_says_what_it_does_and_nothing_else(language_run):
     ours = (
         "Tokenising",
         "There is no eval",
+        "The first example",
+        "  loss",
         "Training data",
+        "By step 25",
         "model",
         "mesh",
         "split",

@@ -1,8 +1,9 @@
 """Mixtures, epochs, config files and limits of length, as a user of the commands meets them."""
 
 import json
+import pty
 import shutil
-import sys
+from contextlib import redirect_stdout
 
 import pytest
 import yaml
@@ -129,5 +130,7 @@ def test_a_run_of_hundreds_of_devices_opens_small_and_shows_real_lines(cli, tmp_
     (tmp_path / "in").write_text("one t\n")
     decode = "decode", "--output_dir=b", "--decode_from_file=in", "--decode_hparams=extra_length=5"
     assert cli(*decode).out == "wo\\non\n"
-    monkeypatch.setattr(type(sys.stdout.buffer), "isatty", lambda _: True, raising=False)
-    assert cli(*decode).out == "wo\non\n"
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", 0) as screen, open(theirs, "w") as terminal, redirect_stdout(terminal):
+        cli(*decode)
+        assert screen.read(99) == b"wo\r\non\r\n"
