@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.registry import PROBLEMS
@@ -103,7 +104,9 @@ def test_segments_do_not_change_the_tokens():
     vocabulary = make_vocabulary("bpe:300", [[text]])
     parts = list(segments([text[:100], text[100:]]))
     assert len(parts) > 1
-    assert [i for part in parts for i in vocabulary.encode(part)] == vocabulary.encode(text)
+    whole = Tokenizer.from_str(vocabulary.definition).encode(text).ids
+    assert [i for part in parts for i in vocabulary.encode(part)] == whole
+    assert [len(x) for x in vocabulary.encode_batch(["", text, ""])] == [0, len(whole), 0]
 
 
 def test_the_prepared_copy_outlives_its_source(write, caplog):

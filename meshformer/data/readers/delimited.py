@@ -140,10 +140,13 @@ def _quotes_cells(rows: list[Row]) -> bool:
 
 
 def _tsv_rows(lines: Iterable[str], quotes_cells: bool) -> Iterator[Row]:
-    for number, cells, is_ambiguous in _tabbed_rows(lines):
-        cells = [cell.strip() for cell in cells]
-        quoted = [i for i, cell in enumerate(cells) if cell[:1] == '"' and _QUOTED.fullmatch(cell)]
-        if quoted and (quotes_cells or any(_needs_quotes(cells[i]) for i in quoted)):
-            for i in quoted:
-                cells[i] = cells[i][1:-1].replace('""', '"').strip()
-        yield Row(number, cells, is_ambiguous)
+    for row in _tabbed_rows(lines):
+        cells = row.cells
+        cells[:] = map(str.strip, cells)
+        if '"' in "".join(cells):
+            quoted = [place for place, cell in enumerate(cells) if _QUOTED.fullmatch(cell)]
+            for place in (
+                quoted if quotes_cells or any(_needs_quotes(cells[i]) for i in quoted) else ()
+            ):
+                cells[place] = cells[place][1:-1].replace('""', '"').strip()
+        yield row

@@ -56,6 +56,8 @@ class Template:
 
     def fill(self, record: Record) -> str:
         """Empty if all its fields are."""
+        if len(self.parts) == 1 and (name := self.parts[0][1]) and not self.parts[0][0]:
+            return text_of(record, name)
         values = ["" if name is None else text_of(record, name) for _, name in self.parts]
         if not any(map(str.strip, values)):
             return ""

@@ -12,7 +12,7 @@ from meshformer import process
 from meshformer.config.errors import MeshformerError
 from meshformer.data.problem import EncodedProblem, Kind, Sample
 from meshformer.data.store.source import TextSource
-from meshformer.data.vocabularies.base import Vocabulary
+from meshformer.data.vocabularies.base import Vocabulary, joined
 from meshformer.data.vocabularies.chat import Chat
 from meshformer.data.vocabularies.findings import Findings
 
@@ -34,12 +34,8 @@ class Block(NamedTuple):
     answers: np.ndarray | None = None
 
 
-class _Text(NamedTuple):
-    """A text, and whether a sequence begins and ends with it."""
-
-    text: str
-    begins: bool
-    ends: bool
+# A text, and whether a sequence begins and ends with it.
+_Text = tuple[str, bool, bool]
 
 
 class Encoder:
@@ -58,12 +54,14 @@ class Encoder:
 
     def texts(self, group: Sequence[_Text]) -> Block:
         texts, begins, has_end = zip(*group, strict=True)
-        encoded, prefix = self._encode(texts), self.vocabulary.prefix or ()
-        ids, lengths = np.concatenate(encoded), np.fromiter(map(len, encoded), int, len(encoded))
-        findings = self._findings(texts, ids)
-        # A text that spells its own start needs no second one.
-        is_started = [len(x) and x[0] == prefix[0] for x in encoded] if prefix else False
-        heads = np.array(begins) & ~np.array(is_started, bool)
+        vocabulary, prefix = self.vocabulary, self.vocabulary.prefix or ()
+        ids, lengths = (
+            joined(self._encode(texts)) if self._parse else vocabulary.encode_joined(texts)
+        )
+        findings, heads = self._findings(texts, ids), np.array(begins)
+        if prefix:
+            # A text that spells its own start needs no second one.
+            heads &= (lengths == 0) | (np.append(ids, 0)[np.cumsum(lengths) - lengths] != prefix[0])
         ends = np.cumsum(lengths + heads * len(prefix) + has_end)
         places = np.zeros(ends[-1], np.int32) - 1
         places[ends[list(has_end)] - 1] = self.vocabulary.eos_id
@@ -135,9 +133,12 @@ def blocks(source: TextSource, vocabulary: Vocabulary) -> Iterator[Block]:
         return _example_blocks(samples, encoder)
     texts = _document_texts(source)
     if source.kind == Kind.PAIRS:
-        texts = (_Text(x, not side, True) for pair in source.pairs() for side, x in enumerate(pair))
+        texts = ((x, not side, True) for pair in source.pairs() for side, x in enumerate(pair))
     # The tokenizer has threads of its own. Ours keep those busy while Python reads and writes.
-    return _in_order(ThreadPoolExecutor(2), 2, encoder.texts, _groups(texts, lambda x: len(x.text)))
+    threads = 2 + process.cores() // 8
+    return _in_order(
+        ThreadPoolExecutor(threads), threads, encoder.texts, _groups(texts, lambda x: len(x[0]))
+    )
 
 
 def _example_blocks(groups: Iterator[list[Sample]], encoder: Encoder) -> Iterator[Block]:
@@ -198,7 +199,7 @@ def _document_texts(source: TextSource) -> Iterator[_Text]:
         text, begins = next(segments, None), True
         while text is not None:
             following = next(segments, None)
-            yield _Text(text, begins, following is None and source.problem.ends_documents)
+            yield text, begins, following is None and source.problem.ends_documents
             text, begins = following, False
 
 

@@ -22,6 +22,10 @@ FORMAT_VERSION = 2
 Piece = tuple[str | int, bool]
 
 
+def joined(rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return np.concatenate([np.zeros(0, np.int32), *rows]), np.array(list(map(len, rows)), int)
+
+
 class Vocabulary(ABC):
     """Text to ids and back. `pad_id` is None where every id is a real token."""
 
@@ -44,6 +48,10 @@ class Vocabulary(ABC):
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """`encode` for many texts at once, as arrays."""
+
+    def encode_joined(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all the texts in one array, and how many each has."""
+        return joined(self.encode_batch(texts))
 
     def encode_parsed(self, texts: Sequence[str]) -> list[np.ndarray]:
         rows = [[(part, False) for part in self.split(text)] for text in texts]

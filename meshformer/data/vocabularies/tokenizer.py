@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -14,7 +15,7 @@ import numpy as np
 from meshformer.config.errors import MeshformerError
 from meshformer.data.readers.hub import naming_hub_failures
 from meshformer.data.vocabularies import special_ids
-from meshformer.data.vocabularies.base import Piece, Vocabulary
+from meshformer.data.vocabularies.base import Piece, Vocabulary, joined
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -25,6 +26,9 @@ _BPE_PIECES = (
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}[\p{L}\p{M}\x{200c}\x{200d}]*| ?\p{N}+| ?[^\s\p{L}\p{N}]+"
     r"|\s+(?!\S)|\s+"
 )
+# The library is slower on long texts. None of those pieces runs on from a word into a space.
+_QUICK_LENGTH = 2**11
+_QUICK_PARTS = re.compile(rf".{{{_QUICK_LENGTH}}}.*?\S(?= )|.+", re.DOTALL)
 _IDS = ("start_id", "eos_id", "pad_id")
 _RULES = ("end_ids", "prefix", "chat_template", "named_tokens")
 
@@ -138,18 +142,27 @@ class TokenizerVocabulary(Vocabulary):
         return type(self)(self.definition, **{role: getattr(self, role) for role in _IDS})
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        texts = [_without_surrogates(text) for text in texts]
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        rows = [encoding.ids for encoding in encodings]
-        lengths = list(map(len, rows))
-        # One array for all, since making one for each short text takes as long as encoding it.
-        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32, sum(lengths))
-        ends = list(itertools.accumulate(lengths))
-        arrays = [ids[end - length : end] for end, length in zip(ends, lengths, strict=True)]
-        suspects = np.flatnonzero(np.isin(ids, list(self._special)))
-        for row in np.unique(np.searchsorted(ends, suspects, side="right")).tolist():
-            arrays[row] = self._as_plain_text(arrays[row], texts[row])[0]
-        return arrays
+        ids, lengths = self.encode_joined(texts)
+        return np.split(ids, np.cumsum(lengths))[:-1]
+
+    def encode_joined(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        parts, counts = list(map(_without_surrogates, texts)), None
+        if self._is_own_bpe and max(map(len, parts), default=0) > _QUICK_LENGTH:
+            cut = [_QUICK_PARTS.findall(text) or [""] for text in parts]
+            parts, counts = list(itertools.chain.from_iterable(cut)), list(map(len, cut))
+        rows = [x.ids for x in self._tokenizer.encode_batch_fast(parts, add_special_tokens=False)]
+        lengths = np.array(list(map(len, rows)), int)
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum())
+        if len(suspects := np.flatnonzero(np.isin(ids, list(self._special)))):
+            arrays = np.split(ids, ends := np.cumsum(lengths))[:-1]
+            for row in np.unique(np.searchsorted(ends, suspects, side="right")).tolist():
+                arrays[row] = self._as_plain_text(arrays[row], parts[row])[0]
+            ids, lengths = joined(arrays)
+        return ids, np.add.reduceat(lengths, np.cumsum([0, *counts[:-1]])) if counts else lengths
+
+    @cached_property
+    def _is_own_bpe(self) -> bool:
+        return self.prefix is None and json.dumps(_BPE_PIECES) in self.definition
 
     def _as_plain_text(self, ids: np.ndarray, text: str) -> tuple[np.ndarray, list[int]]:
         """Spells out the special tokens that a unigram model finds as ordinary pieces.
@@ -209,9 +222,9 @@ class TokenizerVocabulary(Vocabulary):
         for row, pieces, text, encoding in zip(rows, parts, texts, encodings, strict=True):
             characters = np.repeat([is_answer for _, is_answer in row], list(map(len, pieces)))
             before = np.concatenate([[0], np.cumsum(characters)])
-            starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
-            ids, answers = np.array(encoding.ids, np.int32), before[ends] > before[starts]
-            if not self._special.isdisjoint(encoding.ids):
+            starts, ends = np.fromiter(itertools.chain(*encoding.offsets), int).reshape(-1, 2).T
+            ids, answers = np.array(found := encoding.ids, np.int32), before[ends] > before[starts]
+            if not self._special.isdisjoint(found):
                 ids, counts = self._as_plain_text(ids, text)
                 answers = np.repeat(answers, counts)
             results.append((true_ids[ids], answers))
