@@ -150,8 +150,10 @@ class TokenizerVocabulary(Vocabulary):
         if self._is_own_bpe and max(map(len, parts), default=0) > _QUICK_LENGTH:
             cut = [_QUICK_PARTS.findall(text) or [""] for text in parts]
             parts, counts = list(itertools.chain.from_iterable(cut)), list(map(len, cut))
-        rows = [x.ids for x in self._tokenizer.encode_batch_fast(parts, add_special_tokens=False)]
-        lengths = np.array(list(map(len, rows)), int)
+        encodings = self._tokenizer.encode_batch_fast(parts, add_special_tokens=False)
+        lengths = np.array(list(map(len, encodings)), int)
+        # One list at a time: thousands of them would keep the garbage collector busy.
+        rows = (encoding.ids for encoding in encodings)
         ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum())
         if len(suspects := np.flatnonzero(np.isin(ids, list(self._special)))):
             arrays = np.split(ids, ends := np.cumsum(lengths))[:-1]
