@@ -28,6 +28,7 @@ class Layout:
     description: str
     sample: Callable[[Record], dict[str, Any]]
     doubt: str = ""
+    has_messages: bool = False
 
     def report(self, table: Table) -> None:
         if not self.doubt:
@@ -141,7 +142,8 @@ class _Chooser:
             return {"messages": messages} | ({"tools": offered} if messages and offered else {})
 
         description = f"conversations from {' + '.join(map(repr, parts))}"
-        return Layout(Kind.EXAMPLES, [*parts, *filter(None, [system, tools])], description, sample)
+        used = [*parts, *filter(None, [system, tools])]
+        return Layout(Kind.EXAMPLES, used, description, sample, has_messages=True)
 
     def known_pair(self) -> Layout | None:
         prompt, completion = self._find("prompt"), self._find("completion")

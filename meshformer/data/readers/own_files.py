@@ -106,7 +106,7 @@ class OwnFiles(Problem):
             return True
         if layout.kind == Kind.TEXT:
             return sum(holds_text(table, x) and not is_label(table, x) for x in table.columns) > 1
-        return "messages" not in layout.sample(table.probe[0])
+        return not layout.has_messages
 
     def share_read(self) -> float:
         before, total, file = self._progress

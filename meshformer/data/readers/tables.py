@@ -18,6 +18,10 @@ _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 def read_table(file: InputFile, asked: list[str], min_width: int, warn: Warn) -> Table:
     """`asked` are the columns that the flags name, by which the header is found."""
     delimiter, rows = read_rows(file, min_width)
+    if delimiter is None and "\r" in next(file.lines()):
+        raise MeshformerError(
+            f"{file} has both CR and LF as line ends, and only LF ends a row. Save it with one kind."
+        )
     if delimiter is None:
         raise MeshformerError(
             f"{file} has one column, and this model trains on pairs. Give the other side with "
