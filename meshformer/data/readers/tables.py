@@ -20,7 +20,7 @@ def read_table(file: InputFile, asked: list[str], min_width: int, warn: Warn) ->
     delimiter, rows = read_rows(file, min_width)
     if delimiter is None and "\r" in next(file.lines()):
         raise MeshformerError(
-            f"{file} has both CR and LF as line ends, and only LF ends a row. Save it with one kind."
+            f"{file} has both CR and LF as line ends, and only LF ends a row. Save it with one."
         )
     if delimiter is None:
         raise MeshformerError(
