@@ -11,6 +11,8 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "13"
 # Tiny models spend their time compiling, and this halves it.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# The same for the operations that TensorFlow fuses.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 os.environ.pop("TF_CONFIG", None)
 # Else each process that a test starts would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -24,8 +24,9 @@ from meshformer.cli.workers import worker_flags
 
 def show_metrics(metrics: Mapping[str, float], as_json: bool) -> None:
     if cluster_spec().index == 0:
+        width = max(22, *map(len, metrics))
         lines = (
-            f"{n:22} {x:,}" if isinstance(x, int) else f"{n:22} {x:.4f}" for n, x in metrics.items()
+            f"{n:{width}} {x:{',' if isinstance(x, int) else '.4f'}}" for n, x in metrics.items()
         )
         say(json_line(metrics) if as_json else "\n".join(lines))
 

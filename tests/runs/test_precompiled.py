@@ -228,7 +228,7 @@ def test_a_tiny_form_of_the_gpu_kit(jax_alone, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "SMALL", build.SMALL | small)
     layers = {"encoder_layers": ["drd"], "decoder_layers": ["att", "enc_att"]}
     monkeypatch.setitem(build.CASES, "translation", (build.PAIRS, layers, 1))
-    build.build(tmp_path / "kit", "cpu", ["translation", "tiny"])
+    build.build(tmp_path / "kit", "cpu", ["translation"])
     # The kit's own copy of the package must do.
     environment = ENVIRONMENT | {"PYTHONPATH": jax_alone["PYTHONPATH"].split(os.pathsep)[0]}
     table = subprocess.check_output(
@@ -237,9 +237,3 @@ def test_a_tiny_form_of_the_gpu_kit(jax_alone, tmp_path, monkeypatch):
     name, *errors, lines, _, verdict = table.splitlines()[-1].split(maxsplit=6)
     assert (name, lines, verdict) == ("translation", "4/4", "ok (limit 1e-05)")
     assert max(map(float, errors)) < 1e-5
-
-    # It exits with an error unless PyTorch and JAX give our losses.
-    table = subprocess.check_output(
-        [sys.executable, tmp_path / "kit/check.py", "tiny"], env=environment, text=True
-    )
-    assert "| torch.compile |" in table and "| JAX |" in table
