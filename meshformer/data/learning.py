@@ -8,6 +8,7 @@ from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
 from meshformer.data.problem import Kind
+from meshformer.data.readers.own_files import READING
 from meshformer.data.store import versions
 from meshformer.data.store.cache import digest, make_once
 from meshformer.data.store.encoding import texts_of
@@ -51,7 +52,7 @@ def learned_vocabulary(
 
     stamps = [(source.identity, source.prepared_stamp()) for source in others]
     with first.up_to_date_folder(quietly=True) as home:
-        folder = home / f"vocabulary-{digest(spec, versions.READING, stamps)[:12]}"
+        folder = home / f"vocabulary-{digest(spec, READING, stamps)[:12]}"
         earlier = home / f"vocabulary-{digest(spec)[:12]}"
         has_earlier = earlier.is_dir() and not (others or folder.is_dir())
     if has_earlier and _still_serves(first, vocabulary := _loaded(earlier), tokenise):
@@ -66,7 +67,7 @@ def _still_serves(
     source: TextSource, vocabulary: Vocabulary, tokenise: Callable[[TextSource, Vocabulary], Path]
 ) -> bool:
     """Whether the first release learned it from the text that is read now."""
-    if versions.keeps_first_reading(source, versions.READING):
+    if versions.keeps_first_reading(source):
         return True
     with contextlib.suppress(MeshformerError):
         before = read_index(versions.first_tokens(source, vocabulary))

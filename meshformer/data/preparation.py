@@ -9,7 +9,7 @@ from pathlib import Path
 from meshformer.config.errors import MeshformerError
 from meshformer.data.learning import learned_vocabulary
 from meshformer.data.problem import EncodedProblem, Kind
-from meshformer.data.readers.own_files import OwnFiles
+from meshformer.data.readers.own_files import READING, OwnFiles
 from meshformer.data.spec import DataSpec
 from meshformer.data.store import preview, versions
 from meshformer.data.store.cache import digest, make_once
@@ -52,7 +52,7 @@ def prepare(
     spec: DataSpec,
     has_inputs: bool,
     vocabulary: Vocabulary | None = None,
-    reading: int = versions.READING,
+    reading: int = READING,
     max_length: int | None = None,
 ) -> PreparedData:
     """Tokenises what is not yet prepared. Several processes may call it at once.
@@ -64,13 +64,13 @@ def prepare(
     if vocabulary is not None:
         spec = replace(spec, vocab=None)  # It may name a tokenizer file that has since gone.
     spec.check(has_inputs)
-    sources, eval_sources = spec.sources(has_inputs)
+    sources, eval_sources = spec.sources(has_inputs, reading)
     # Tensor2Tensor's problems write their vocabulary as they generate their records.
     with sources[0].up_to_date_folder(quietly=True):
         if vocabulary is None and (vocabulary := given_vocabulary(spec)):
             vocabulary = versions.as_prepared(sources[0], vocabulary)
     vocabulary = vocabulary or learned_vocabulary(spec.vocab_or_default, sources, _tokenise)
-    opener = _Opener(spec, vocabulary, reading, max_length)
+    opener = _Opener(spec, vocabulary, max_length)
     splits = [opener.open(source, for_training=True) for source in sources]
     evaluation = opener.evaluation(eval_sources)
     if evaluation is None:
@@ -88,13 +88,13 @@ def prepare_eval(
     spec: DataSpec,
     has_inputs: bool,
     vocabulary: Vocabulary,
-    reading: int = versions.READING,
+    reading: int = READING,
     max_length: int | None = None,
 ) -> Split | Mixture:
     """The evaluation data alone. It needs the training data only to hold out a share of it."""
     spec.check(has_inputs, for_training=False)
-    opener = _Opener(spec, vocabulary, reading, max_length)
-    evaluation = opener.evaluation(spec.sources(has_inputs)[1])
+    opener = _Opener(spec, vocabulary, max_length)
+    evaluation = opener.evaluation(spec.sources(has_inputs, reading)[1])
     return evaluation or prepare(spec, has_inputs, vocabulary, reading, max_length).eval
 
 
@@ -112,13 +112,13 @@ def given_vocabulary(spec: DataSpec) -> Vocabulary | None:
     return None if is_learned(spec.vocab_or_default) else make_vocabulary(spec.vocab_or_default)
 
 
-def _tokenise(source: TextSource, vocabulary: Vocabulary, reading: int = versions.READING) -> Path:
+def _tokenise(source: TextSource, vocabulary: Vocabulary) -> Path:
     def write(destination: Path) -> None:
         logger.info("Tokenising %s into %s.", source.name, source.folder)
         write_split(destination, source, vocabulary)
 
     with source.up_to_date_folder():
-        make_once(folder := versions.tokens_folder(source, vocabulary, reading), write)
+        make_once(folder := versions.tokens_folder(source, vocabulary), write)
     return folder
 
 
@@ -134,15 +134,13 @@ def _joined(sources: Sequence[TextSource], splits: Sequence[Split]) -> Split | M
 
 
 class _Opener:
-    def __init__(
-        self, spec: DataSpec, vocabulary: Vocabulary, reading: int, max_length: int | None
-    ) -> None:
-        self._vocabulary, self._reading, self._max_length = vocabulary, reading, max_length
+    def __init__(self, spec: DataSpec, vocabulary: Vocabulary, max_length: int | None) -> None:
+        self._vocabulary, self._max_length = vocabulary, max_length
         self._trains_on_all = spec.train_on == "all"
         self.held: dict[str, int] = {}
 
     def open(self, source: TextSource, for_training: bool) -> Split:
-        folder = _tokenise(source, self._vocabulary, self._reading)
+        folder = _tokenise(source, self._vocabulary)
         index, split = read_index(folder), open_split(folder, source, self._vocabulary)
         if not len(split) and (for_training or isinstance(source.problem, OwnFiles)):
             what = {Kind.PAIRS: "complete pair", Kind.EXAMPLES: "complete example"}.get(

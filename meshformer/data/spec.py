@@ -14,7 +14,7 @@ from meshformer.config.registry import PROBLEMS
 from meshformer.data.problem import DatasetSplit, EncodedProblem, Problem
 from meshformer.data.readers.files import Files, listed
 from meshformer.data.readers.lines import check_encoding
-from meshformer.data.readers.own_files import OwnFiles
+from meshformer.data.readers.own_files import READING, OwnFiles
 from meshformer.data.store.cache import user_cache
 from meshformer.data.store.source import TextSource
 from meshformer.data.t2t.problems import find_problem, registered_names
@@ -136,7 +136,9 @@ class DataSpec:
         if self.vocab and for_training:
             check_vocabulary_spec(self.vocab)
 
-    def sources(self, has_inputs: bool) -> tuple[list[TextSource], list[TextSource]]:
+    def sources(
+        self, has_inputs: bool, reading: int = READING
+    ) -> tuple[list[TextSource], list[TextSource]]:
         """Those of the training data and of the evaluation data."""
         train, evaluation = [], []
         if self.problem:
@@ -151,6 +153,9 @@ class DataSpec:
             train = [self._file_source(self.train_data, self.train_targets, has_inputs)]
         if self.eval_data:
             evaluation = self._separate_sources("eval", has_inputs)
+        for source in train + evaluation:
+            if isinstance(source.problem, OwnFiles):
+                source.problem.reading = reading
         return train, evaluation
 
     def _separate_sources(self, split: str, has_inputs: bool) -> list[TextSource]:

@@ -1,6 +1,5 @@
 """A run's flags as YAML: read from --config, and written to the run's folder."""
 
-import dataclasses
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -77,8 +76,8 @@ def read_config(path: str | Path, known: Collection[str]) -> dict[str, Any]:
                 "in quotes."
             )
         if name == "hparams":
-            flags[name] = ",".join(value) if isinstance(value, list) else as_text(value)
-        elif value not in _NOTHING:
+            value = ",".join(value) if isinstance(value, list) else as_text(value)
+        if value not in _NOTHING:
             flags[name] = value
     return flags
 
@@ -127,7 +126,9 @@ def write_config(folder: RunFolder, flags: TrainFlags, settings: RunSettings, be
         names += [ALIASES.get(name, name) for name, _ in assignments(overrides)]
     start = earlier.get("warm_start_from") if began else flags.warm_start_from
     stop = {"epochs": flags.epochs} if flags.epochs else {"train_steps": flags.train_steps}
-    own = {field.name: getattr(flags, field.name) for field in dataclasses.fields(flags)}
+    loop = {name: getattr(flags, name) for name in _LOOP_FLAGS.split()}
+    for name in earlier.keys() & {x for x in loop if loop[x] == getattr(TrainFlags, x)}:
+        loop[name] = getattr(TrainFlags.of({"output_dir": "", name: earlier[name]}), name)
     document = {
         "output_dir": str(folder.path.absolute()),
         "warm_start_from": start
@@ -142,7 +143,7 @@ def write_config(folder: RunFolder, flags: TrainFlags, settings: RunSettings, be
         },
         "random_seed": settings.seed,
         **(stop if any(stop.values()) else {"train_steps": settings.hparams.train_steps}),
-        **{name: own[name] for name in _LOOP_FLAGS.split()},
+        **loop,
         "keep_checkpoint_max": settings.keep_checkpoint_max,
     }
     given = {name: value for name, value in document.items() if value not in (None, {})}

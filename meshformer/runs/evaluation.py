@@ -13,7 +13,7 @@ from meshformer.config.errors import MeshformerError, check_count
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import parse_mesh_shape
 from meshformer.data import DataSpec, Mixture, Split, prepare_eval
-from meshformer.data.store.versions import READING
+from meshformer.data.readers.own_files import READING
 from meshformer.runs.batches import evaluation_batches
 from meshformer.runs.flags import NO_VOCABULARY, Overrides, TrainFlags, data_spec
 from meshformer.runs.opening import open_run
@@ -37,7 +37,7 @@ def _split(trainer: Trainer, flags: DataSpec) -> Split | Mixture:
     spec = DataSpec.from_json(trainer.settings.data or {}).overridden_by(flags)
     has_inputs = problem.has_inputs and trainer.hparams.transformer_type != "decoder"
     spec, reading = dataclasses.replace(spec, vocab=None), trainer.settings.data_reading
-    reading = READING if flags.eval_data or flags.train_data else reading
+    reading = reading if trainer.settings.data else READING
     split = prepare_eval(spec, has_inputs, vocabulary, reading, trainer.hparams.max_length)
     trainer.backend.cluster.require_agreement({"the data's fingerprint": split.fingerprint})
     return split

@@ -14,7 +14,7 @@ from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.registry import HPARAMS, MODELS
 from meshformer.config.schedule import warn_of_jump
 from meshformer.data import DataSpec, PreparedData, prepare
-from meshformer.data.store.versions import READING
+from meshformer.data.readers.own_files import READING
 from meshformer.interop.huggingface.source import HuggingFaceSource
 from meshformer.interop.loading import open_source
 from meshformer.interop.source import ForeignSource, WeightSource
@@ -77,7 +77,8 @@ def _settings(flags: TrainFlags, earlier: WeightSource | None, resumes: bool) ->
     if earlier and earlier.vocabulary and is_new_vocab:
         log.warning(f"--vocab={flags.data.vocab} is not used: the model keeps its own vocabulary.")
     settings.data = stored.overridden_by(flags.data).to_json()
-    settings.data_reading = settings.data_reading if resumes else READING
+    if not resumes or settings.data["train_data"] != stored.to_json()["train_data"]:
+        settings.data_reading = READING
     return settings
 
 

@@ -149,6 +149,11 @@ def test_a_prompt_has_the_ids_that_it_has_alone(prompt, completion, tokenizer_fo
     assert answers(data) == [f"{completion}</s>"]
 
 
+def test_an_unknown_word_at_a_prompts_end_takes_nothing_from_the_answer(prepared):
+    records = [{"prompt": f"red{n}?", "completion": "yes it is"} for n in range(3)]
+    assert answers(prepared(records, vocab="words:6")) == [" yes it is <eos>"]
+
+
 def test_an_instruction_goes_through_a_chat_models_template(tokenizer_folder, prepared):
     folder = tokenizer_folder(TEMPLATES["chatml"])
     data = prepared([{"instruction": "Say.", "input": "Tea?", "output": "Yes."}], vocab=folder)

@@ -49,6 +49,7 @@ def read(request, write):
         {"completion": "B b.", "source": "the web", "prompt": "A a."},
         {"instruction": "A a.", "input": "", "output": "B b."},
         {"instruction": "A a.", "context": "", "response": "B b.", "category": "open_qa"},
+        {"source": "the web", "problem": "A a.", "solution": "B b."},
         {"fname": "a_0", "dialogue": "A a.", "summary": "B b."},
         {"id": "7", "translation": {"en": "A a.", "de": "B b."}, "note": "n"},
     ],
@@ -70,6 +71,7 @@ def test_an_instruction_comes_with_its_input_where_it_has_one(extra, read):
     "record",
     [
         {"prompt": "Tea?", "prompt_id": "1", "messages": TALK},
+        {"messages": str(TALK)},
         {"id": "x", "conversations": SHARED},
         {"messages": [{**x, "content": [{"type": "text", "text": x["content"]}]} for x in TALK]},
     ],
@@ -81,6 +83,32 @@ def test_conversations(record, read):
 def test_only_the_completion_of_a_conversation_in_two_parts_counts(read):
     (messages,) = read([{"prompt": [*TALK, TALK[0]], "completion": TALK[1:]}], has_inputs=False)
     assert [x.get("weight") for x in messages] == [0, 0, 0, None]
+
+
+def test_a_plain_prompt_goes_with_a_completion_of_messages(read):
+    (messages,) = read([{"prompt": "Tea?", "completion": TALK[1:]}], has_inputs=False)
+    assert messages == [TALK[0] | {"weight": 0}, TALK[1]]
+
+
+def test_the_names_of_classes_are_no_ids(read):
+    records = [{"text": f"Book flight {n}.", "label": f"intent_{n % 2}"} for n in range(4)]
+    assert read(records)[3] == ("Book flight 3.", "intent_1")
+
+
+def test_one_semicolon_makes_no_second_column(read):
+    texts = ["A a.", "B b; c.", "D d.", "E e."]
+    assert read([{"text": x} for x in texts], has_inputs=False) == [(None, x) for x in texts]
+
+
+@pytest.mark.parametrize(
+    ("record", "has_inputs", "expected"),
+    [
+        ({"instruction": "I.", "input": "A a.", "output": "B b."}, True, ("A a.", "B b.")),
+        ({"fname": "a_0", "dialogue": "A a.", "summary": "B b."}, True, ("a_0", "A a.")),
+    ],
+)
+def test_a_run_of_the_first_release_reads_what_it_read(record, has_inputs, expected, read):
+    assert read([record], has_inputs, reading=1) == [expected]
 
 
 def test_text_is_a_language_models_documents(read):
@@ -107,6 +135,8 @@ def test_ids_and_file_names_are_never_chosen(label, read):
     "record",
     [
         {"en": "A a.", "de": "B b.", "fr": "C c."},
+        {"source": "the web", "body": "A a.", "summary": "B b."},
+        {"instruction": "A a.", "output": "B b.", "history": [["C c.", "D d."]]},
         {"context": "C c.", "question": "A a.", "answer": "B b."},
     ],
 )

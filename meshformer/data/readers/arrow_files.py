@@ -35,7 +35,7 @@ def _records(file: InputFile, used: Collection[str] | None) -> Numbered:
         try:
             rows = (row for batch in _batches(stream, head, used) for row in _rows(batch))
             yield from enumerate(map(flattened, rows), 1)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
             if not head.startswith((b"PAR1", _ARROW_FILE, _ARROW_STREAM)):
                 refuse_if_foreign(str(file), head)
             raise MeshformerError(

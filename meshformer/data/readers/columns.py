@@ -8,7 +8,7 @@ from meshformer.data.readers.records import Table, split_path
 
 # In order of preference: "source" may also say where an example came from.
 USUAL_NAMES = {
-    "inputs": "inputs input prompt question article document src source dialogue problem query",
+    "inputs": "inputs input prompt question article document dialogue problem query src source",
     "targets": "targets target completion response answer output summary tgt highlights solution",
 }
 _OTHER_HEADER_WORDS = """
@@ -27,7 +27,7 @@ _LABEL_NAME = re.compile(
 )
 _LABEL_VALUE = re.compile(
     r"""[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12} | (?=.*\d)(?=.*[a-f])[0-9a-f]{24,}
-    | [a-z]{2,}[a-z0-9]*([_-][a-z0-9]+)*[_-]\d+ | [a-z]+://\S+
+    | [a-z]{2,}[a-z0-9]*([_-][a-z0-9]+)*[_-]\d+
     | \S+\.(wav|mp3|flac|ogg|jpe?g|png|txt|html?|xml|json|pdf|sgm|md)""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -48,8 +48,15 @@ def is_label(table: Table, column: str) -> bool:
     """Whether it holds ids, file names or addresses, which say nothing to learn."""
     values = table.values(column)
     return bool(_LABEL_NAME.fullmatch(column)) or (
-        bool(values) and all(isinstance(x, str) and _LABEL_VALUE.fullmatch(x) for x in values)
+        all(isinstance(x, str) and _LABEL_VALUE.fullmatch(x) for x in values)
+        # The names of classes look like ids, but repeat.
+        and 0 < len(values) < 2 * len(set(values))
     )
+
+
+def is_metadata(column: str) -> bool:
+    """Whether a corpus of documents would have it beside its `text`."""
+    return bool(re.fullmatch(r"meta.*|title|source|lang(uage)?|author|date", column, re.IGNORECASE))
 
 
 def holds_text(table: Table, column: str) -> bool:

@@ -57,7 +57,7 @@ def _delimiter(lines: list[str], tabbed: list[Row], suffix: str, min_width: int)
             rows = [row.cells for row in tabbed if "".join(row.cells).strip()]
         widths = Counter(len(row) for row in rows if len(row) > 1)
         # A title has no delimiter, and prose has one here and there.
-        is_common = widths.total() >= max(len(rows) / 2, 1) or suffix == ".csv"
+        is_common = widths.total() >= max(len(rows) / 2, 1) or (suffix == ".csv" and min_width > 1)
         return max(widths.values(), default=0) if is_common else 0
 
     if regular_rows("\t") and suffix != ".csv":

@@ -96,8 +96,9 @@ def _records_within(document: Record, file: InputFile) -> list[Any]:
             f"{file} holds a table column by column. From pandas, write it with "
             "to_json(orient='records')."
         )
-    if "data" in document and "columns" in document:
-        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
+    names, rows = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(rows, list) and {*map(type, rows)} == {list}:
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
     lists = [x for x in values if isinstance(x, list) and x and isinstance(x[0], dict)]
     is_wrapper = len(lists) == 1 and not is_conversation(lists[0])
     if is_wrapper and ("data" in document or not any(isinstance(x, str) for x in values)):

@@ -7,7 +7,14 @@ from typing import Any
 
 from meshformer.config.errors import MeshformerError
 from meshformer.data.problem import Kind
-from meshformer.data.readers.columns import USUAL_NAMES, holds_text, is_label, named_column, quoted
+from meshformer.data.readers.columns import (
+    USUAL_NAMES,
+    holds_text,
+    is_label,
+    is_usual_name,
+    named_column,
+    quoted,
+)
 from meshformer.data.readers.messages import as_messages, is_conversation, parsed
 from meshformer.data.readers.records import Record, Table, find_name, text_of, value_of
 from meshformer.data.readers.templates import Template, fields_of
@@ -16,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _FLAGS = "--input_column and --target_column, or --input_template and --target_template"
 # Columns that a reader of the example would need, so that leaving one out is worth a warning.
-_NEEDED = "instruction input context passage system system_prompt history"
+_NEEDED = "instruction input context passage system system_prompt history choices options"
 
 
 @dataclass(frozen=True)
@@ -91,8 +98,10 @@ class _Chooser:
         return any(is_conversation(parsed(value)) for value in values)
 
     def _doubt(self, used: list[str]) -> str:
-        rivals = _NEEDED if self._has_inputs else f"{_NEEDED} text"
-        left = self._find(rivals, [name for name in self._texts if name not in used])
+        rivals = f"{_NEEDED} question problem dialogue article" + " text" * (not self._has_inputs)
+        left = self._find(
+            rivals, [x for x in self._open if x not in used and self._table.values(x)]
+        )
         return f"and not {left!r}" if left and not (self._inputs or self._targets) else ""
 
     def sides(self, inputs: Template | None, targets: Template, doubt: str = "") -> Layout:
@@ -102,7 +111,9 @@ class _Chooser:
         used = fields_of([inputs, targets])
         if inputs is None:
             description = f"documents from {names(targets)}"
-            return Layout(Kind.TEXT, used, description, lambda x: {"targets": targets.fill(x)})
+            return Layout(
+                Kind.TEXT, used, description, lambda x: {"targets": targets.fill(x)}, doubt
+            )
         return Layout(
             Kind.PAIRS if self._has_inputs else Kind.EXAMPLES,
             used,
@@ -119,30 +130,43 @@ class _Chooser:
             return None
         return self.sides(first, second, doubt or self._doubt(fields_of([first, second])))
 
-    def conversation(self) -> Layout | None:
+    def _conversation_parts(self) -> list[str]:
+        """The column of the messages, or those of a prompt and its completion."""
         if self._inputs or self._targets:
-            parts = fields_of([self._inputs, self._targets])
-        elif self._talks(whole := self._find("messages conversations conversation")):
-            parts = [str(whole)]
-        else:
-            parts = [str(self._find(name)) for name in ("prompt", "completion")]
-            if not all(map(self._talks, parts)):
-                parts = list(filter(self._talks, self._open))
-                parts = parts if len(parts) == 1 else []
-        if not 0 < len(parts) <= 2 or not all(map(self._talks, parts)):
+            return fields_of([self._inputs, self._targets])
+        whole = self._find("messages conversations conversation")
+        # One that does not parse is refused at its record, and not read as a document.
+        if whole and any(str(value).startswith("[{") for value in self._table.values(whole)):
+            return [whole]
+        parts = list(filter(None, map(self._find, ["prompt", "completion"])))
+        if len(parts) == 2 and any(map(self._talks, parts)):
+            return parts
+        parts = list(filter(self._talks, self._open))
+        return parts if len(parts) == 1 else []
+
+    def conversation(self) -> Layout | None:
+        parts, sides = self._conversation_parts(), list(filter(None, [self._inputs, self._targets]))
+        if not parts or (sides and not any(map(self._talks, parts))):
             return None
-        system, tools = self._find("system", self._texts), self._find("tools")
+        if any(side != Template.of(side.fields[0]) for side in sides):
+            raise MeshformerError(
+                f"{self._table.name}: a template joins texts, and {quoted(parts)} holds messages. "
+                "Name that column with --target_column."
+            )
+        system, tools = self._find("system") or "system", self._find("tools") or "tools"
+        roles = ["user", "assistant"] if len(parts) == 2 else [None]
 
         def sample(record: Record) -> dict[str, Any]:
-            *prompt, messages = (as_messages(value_of(record, part)) for part in parts)
+            values = (value_of(record, part) for part in parts)
+            *prompt, messages = map(as_messages, values, roles)
             messages = [*({**x, "weight": 0} for part in prompt for x in part), *messages]
-            if system and record.get(system) and messages and messages[0]["role"] != "system":
+            if record.get(system) and messages and messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": text_of(record, system)})
-            offered = parsed(record.get(tools or "tools"))
+            offered = parsed(record.get(tools))
             return {"messages": messages} | ({"tools": offered} if messages and offered else {})
 
         description = f"conversations from {' + '.join(map(repr, parts))}"
-        used = [*parts, *filter(None, [system, tools])]
+        used = [*parts, system, tools]
         return Layout(Kind.EXAMPLES, used, description, sample, has_messages=True)
 
     def known_pair(self) -> Layout | None:
@@ -161,7 +185,9 @@ class _Chooser:
         extras = [name for name in extras if name not in targets.fields]
 
         def sample(record: Record) -> dict[str, Any]:
-            parts = (text_of(record, x) for x in [instruction, *filter(record.get, extras)])
+            parts = (
+                text_of(record, x) for x in [instruction, *filter(record.__contains__, extras)]
+            )
             inputs = "\n\n".join(filter(str.strip, parts))
             return {"inputs": inputs, "targets": targets.fill(record), "is_instruction": True}
 
@@ -180,7 +206,12 @@ class _Chooser:
 
     def usual_pair(self) -> Layout | None:
         inputs, targets = (self._find(names, self._free) for names in USUAL_NAMES.values())
-        return self._pair(inputs, targets)
+        is_sure = not (inputs and targets) or self._find("source", [inputs]) is None
+        # Beside other text, "source" says where an example came from, unless "target" answers it.
+        if is_sure or len(self._texts) <= 2 or self._find("target targets tgt", [str(targets)]):
+            return self._pair(inputs, targets)
+        others = [name for name in self._texts if name not in (inputs, targets)]
+        return self._pair(others[0], targets, "which is a guess")
 
     def guessed_pair(self) -> Layout:
         missing = (self._inputs, self._targets).count(None)
@@ -199,7 +230,8 @@ class _Chooser:
         chosen = candidates[:missing]
         if len(candidates) == 2 and self._find(USUAL_NAMES["targets"], chosen) == chosen[0]:
             chosen.reverse()
-        doubt = "which is a guess" * (len(candidates) > missing)
+        is_plain = all(is_usual_name(x) or not self._table.is_typed for x in chosen)
+        doubt = "which is a guess" * (len(candidates) > missing or not is_plain)
         layout = self._pair(chosen[0], chosen[-1], doubt)
         assert layout
         return layout
@@ -218,7 +250,8 @@ class _Chooser:
 
     def only_text(self) -> Layout:
         if len(candidates := self._texts or self._free) == 1:
-            return self.sides(None, Template.of(candidates[0]))
+            doubt = "which is a guess" * (len(self._table.columns) > 1)
+            return self.sides(None, Template.of(candidates[0]), doubt)
         raise NoLayoutError(
             f"{self._table.name}: its columns are in no layout that is known. Choose "
             f"{quoted(self._table.columns)} with --target_column to train on documents, and "

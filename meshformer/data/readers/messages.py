@@ -1,5 +1,6 @@
 """Conversations as data sets spell them, in the one form that chat templates read."""
 
+import ast
 import json
 from typing import Any
 
@@ -18,10 +19,12 @@ _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 def parsed(value: Any) -> Any:
-    """A CSV cell holds a list as JSON."""
+    """A CSV cell holds a list as JSON, or from pandas as Python writes it."""
+    if not (isinstance(value, str) and value.startswith("[")):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
-    except (ValueError, RecursionError):
+        return ast.literal_eval(value) if value.startswith("[{'") else json.loads(value)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return value
 
 
@@ -30,8 +33,13 @@ def is_conversation(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
-def as_messages(value: Any) -> list[Message]:
-    """Each with a `role` and a `content` that is text. Other keys, as `tool_calls`, are kept."""
+def as_messages(value: Any, role: str | None = None) -> list[Message]:
+    """Each with a `role` and a `content` that is text. Other keys, as `tool_calls`, are kept.
+
+    With `role`, a plain text is one message.
+    """
+    if role and value and isinstance(value, str) and not is_conversation(parsed(value)):
+        return [{"role": role, "content": value}]
     value = parsed(value)
     if value in (None, ""):
         return []

@@ -11,7 +11,13 @@ from pathlib import Path
 from meshformer.config.errors import MeshformerError
 from meshformer.data.problem import DatasetSplit, Kind, Problem, Sample
 from meshformer.data.readers.arrow_files import is_arrow, read_arrow_table
-from meshformer.data.readers.columns import holds_text, is_label, is_usual_name
+from meshformer.data.readers.columns import (
+    holds_text,
+    is_label,
+    is_metadata,
+    is_usual_name,
+    named_column,
+)
 from meshformer.data.readers.delimited import QuotingError
 from meshformer.data.readers.files import (
     JSON_SUFFIXES,
@@ -21,6 +27,7 @@ from meshformer.data.readers.files import (
     find_files,
     suffix_of,
 )
+from meshformer.data.readers.first_layouts import first_choice
 from meshformer.data.readers.json_files import read_json_table, starts_like_json
 from meshformer.data.readers.layouts import Layout, NoLayoutError, choose_layout
 from meshformer.data.readers.records import Numbered, RecordError, Table
@@ -28,6 +35,9 @@ from meshformer.data.readers.tables import Warn, read_table
 from meshformer.data.readers.templates import Template, fields_of
 
 logger = logging.getLogger(__name__)
+
+# Raise it when the readers come to read a file differently.
+READING = 2
 
 
 def _quietly(*_: object) -> None:
@@ -50,6 +60,8 @@ class OwnFiles(Problem):
     encoding: str | None = None
     input_template: str | None = None
     target_template: str | None = None
+    # The version of the readers, which is 1 for a run of the first release.
+    reading: int = READING
 
     def __post_init__(self) -> None:
         self._sides = [
@@ -64,7 +76,7 @@ class OwnFiles(Problem):
     @property
     def identity(self) -> tuple[object, ...]:
         """Without templates it is that of the first release, so that its folders are found."""
-        fields = dataclasses.astuple(self)
+        fields = dataclasses.astuple(self)[:-1]
         return fields if any(fields[-2:]) else fields[:-2]
 
     def source_files(self) -> list[Path]:
@@ -105,7 +117,8 @@ class OwnFiles(Problem):
         if not (table and layout):
             return True
         if layout.kind == Kind.TEXT:
-            return sum(holds_text(table, x) and not is_label(table, x) for x in table.columns) > 1
+            others = (x for x in table.columns if x not in layout.columns and not is_metadata(x))
+            return any(holds_text(table, x) and not is_label(table, x) for x in others)
         return not layout.has_messages
 
     def share_read(self) -> float:
@@ -146,12 +159,19 @@ class OwnFiles(Problem):
         elif is_asked:
             width = 2 if self.has_inputs or inputs else 1
             table = read_table(file, fields_of(self._sides), width, warn)
-        elif file.suffix in TABLE_SUFFIXES and _has_known_header(file):
+        elif file.suffix in TABLE_SUFFIXES and self.reading > 1 and _has_known_header(file):
             table = read_table(file, [], 1, warn)
         else:
             return None, None
         if not table.probe:
             return table, None
+        if self.reading == 1 and not (self.input_template or self.target_template):
+            given = [
+                x and named_column(table, x, "a side")
+                for x in (self.input_column, self.target_column)
+            ]
+            *first, last = first_choice(table, given[not (self.has_inputs or inputs) :])
+            inputs, targets = (_side(x, None, "") for x in (first[0] if first else None, last))
         return table, choose_layout(table, inputs, targets, self.has_inputs)
 
     def _read(self, file: InputFile, warn: Warn, said: set[str]) -> Iterator[Sample]:
@@ -182,10 +202,11 @@ class OwnFiles(Problem):
 def _has_known_header(file: InputFile) -> bool:
     try:
         table = read_table(file, [], 1, _quietly)
-        columns = choose_layout(table, None, None, has_inputs=False).columns
+        layout = choose_layout(table, None, None, has_inputs=False)
     except (NoLayoutError, QuotingError):
         return False
-    return all(is_usual_name(name) and not name.startswith("column ") for name in columns)
+    is_named = (is_usual_name(name) and not name.startswith("column ") for name in layout.columns)
+    return layout.has_messages or all(is_named)
 
 
 def _samples(table: Table, layout: Layout) -> Numbered:

@@ -24,9 +24,10 @@ def read_table(file: InputFile, asked: list[str], min_width: int, warn: Warn) ->
         )
     if delimiter is None:
         raise MeshformerError(
-            f"{file} has one column, and this model trains on pairs. Give the other side with "
+            f"{file} has one column, and pairs need two. Give the other side with "
             "--train_targets (--eval_targets for --eval_data), or use a TSV, CSV or JSON Lines "
-            "file. For plain text, choose a decoder-only set, such as mtf_transformer_tiny_lm."
+            "file. Plain text needs a decoder-only set, such as mtf_transformer_tiny_lm, and no "
+            "flag for the inputs."
         )
     rows = (row for row in rows if any(row.cells))
     header, probe = None, list(itertools.islice(rows, PROBE_RECORDS))

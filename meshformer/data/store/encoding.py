@@ -105,7 +105,9 @@ class Encoder:
         wholes = self._encode([x["inputs"] + x["targets"] for x in samples])
         for sample, prompt, whole in zip(samples, prompts, wholes, strict=True):
             answer = whole[len(prompt) :]
-            if not (len(answer) and np.array_equal(whole[: len(prompt)], prompt)):
+            # An unknown token may have taken in the start of the answer.
+            is_known = prompt[-1:].tolist() != [vocabulary.unknown_id]
+            if not (is_known and len(answer) and np.array_equal(whole[: len(prompt)], prompt)):
                 (answer,) = self._encode([sample["targets"]])
             head = [] if prompt[:1].tolist() == prefix[:1] else prefix
             end = [] if answer[-1:].tolist() == [vocabulary.eos_id] else [vocabulary.eos_id]
