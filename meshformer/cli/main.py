@@ -20,6 +20,7 @@ COMMANDS = {
     "train": "train",
     "eval": "evaluate",
     "decode": "decode",
+    "chat": "chat",
     "compile": "compile",
     "plan": "plan",
     "verify": "verify",

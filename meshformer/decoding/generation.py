@@ -15,7 +15,7 @@ from meshformer.config.hparams import HParams
 from meshformer.data import Vocabulary
 from meshformer.data.vocabularies.findings import Findings
 from meshformer.decoding.options import DecodeOptions
-from meshformer.decoding.search import Hypothesis, beam_search, sample
+from meshformer.decoding.search import Hypothesis, Listener, beam_search, sample
 from meshformer.decoding.session import Sampler, Session, decoder_of
 from meshformer.program import Executor
 from meshformer.program.shapes import BatchShapes
@@ -72,6 +72,14 @@ class Generator:
         """Whether lines are inputs to an encoder, and not prompts to continue."""
         return decoder_of(self._source).has_encoder
 
+    @property
+    def stop_ids(self) -> list[int]:
+        return decoder_of(self._source).problem.stop_ids
+
+    @property
+    def max_length(self) -> int:
+        return self._hparams.max_length
+
     def generate(
         self, inputs: Any, vocabulary: Vocabulary | None, options: Mapping[str, Any]
     ) -> tuple[Any, Any]:
@@ -97,7 +105,7 @@ class Generator:
                 return [beams[0] for beams in outputs], [beams[0] for beams in scores]
             return outputs, scores
         ids = [self._ids(number, row) for number, row in enumerate(rows)]
-        return self._arrays(self._search(ids, vocabulary, settings, None, seen), settings)
+        return self._arrays(self.search(ids, vocabulary, settings, None, seen), settings)
 
     def texts(
         self,
@@ -120,7 +128,7 @@ class Generator:
                 _with_ends(row, vocabulary) if line.strip() else []
                 for row, line in zip(rows, lines, strict=True)
             ]
-        ends = decoder_of(self._source).problem.stop_ids
+        ends = self.stop_ids
         spell = vocabulary.spell if parse else vocabulary.decode
 
         def text(prompt: list[int], ids: list[int]) -> str:
@@ -129,7 +137,7 @@ class Generator:
             before, whole = spell(prompt), spell(prompt + ids)
             return whole[len(before) :] if whole.startswith(before) else spell(ids)
 
-        results = self._search(rows, vocabulary, options, on_progress, seen)
+        results = self.search(rows, vocabulary, options, on_progress, seen)
         return [
             [(text([] if translates else row, beam.ids), beam.score) for beam in beams]
             for row, beams in zip(rows, results, strict=True)
@@ -186,14 +194,16 @@ class Generator:
             )
         return ids, limit
 
-    def _search(
+    def search(
         self,
         rows: list[list[int]],
         vocabulary: Vocabulary | None,
         options: DecodeOptions,
         on_progress: Callable[[int], None] | None,
         seen: collections.Counter[int],
+        listener: Listener | None = None,
     ) -> list[list[Hypothesis]]:
+        """With a `listener`, rows are whole prompts, to which no start id is added."""
         model = decoder_of(self._source)
         temperature = options.temperature(self._hparams)
         sampler = Sampler(temperature, options.top_k, options.top_p, options.write_beam_scores)
@@ -204,22 +214,25 @@ class Generator:
             key = zlib.crc32(np.array(row, np.int32).tobytes())
             seen[key] += 1
             random = np.random.default_rng([options.seed % 2**64, key, seen[key]])
-            if prefix:
-                row = row[1:] if row[:1] == [prefix[0]] else [*prefix[1:], *row]
+            start: list[int] = []
+            if listener or (prefix and row[:1] == [prefix[0]]):
+                start, row = row[:1], row[1:]
+            elif prefix:
+                start, row = [prefix[0]], [*prefix[1:], *row]
+            elif not model.has_encoder and (model.problem.adds_start or not row):
+                start = [model.problem.start_id]
             ids, limit = self._fitted(number, row, model.has_encoder, options)
-            if not model.has_encoder and (prefix or model.problem.adds_start or not ids):
-                ids = [prefix[0] if prefix else model.problem.start_id, *ids]
-            lines.append(_Line(ids, limit, random))
+            lines.append(_Line([*start, *ids], limit, random))
 
         size = lines_in_a_batch(self._source.shapes, options, len(lines))
         order = sorted(range(len(lines)), key=lambda index: len(lines[index].ids))
         results: list[list[Hypothesis]] = [[] for _ in lines]
-        for start in range(0, len(order), size):
-            indices = order[start : start + size]
+        for begin in range(0, len(order), size):
+            indices = order[begin : begin + size]
             batch = [lines[index] for index in indices]
             batch += [batch[0]._replace(limit=0)] * (size - len(batch))
             with _naming_the_batch(size, options.beam_size):
-                decoded = self._decode(batch, sampler, options)
+                decoded = self._decode(batch, sampler, options, listener or Listener(self.stop_ids))
             for index, beams in zip(indices, decoded, strict=False):
                 results[index] = beams
             if on_progress:
@@ -245,17 +258,17 @@ class Generator:
         )
 
     def _decode(
-        self, lines: list[_Line], sampler: Sampler, options: DecodeOptions
+        self, lines: list[_Line], sampler: Sampler, options: DecodeOptions, listener: Listener
     ) -> list[list[Hypothesis]]:
         model, beams = decoder_of(self._source), options.beam_size
         rows = [line.ids for line in lines for _ in range(beams)]
-        limits, ends = [line.limit for line in lines], model.problem.stop_ids
+        limits = [line.limit for line in lines]
         if model.has_encoder:
             self.session.start(rows, [[model.problem.start_id]] * len(rows), max(limits))
         else:
             self.session.start(None, rows, max(len(line.ids) - 1 + line.limit for line in lines))
         if beams > 1:
             wanted = beams if options.return_beams else 1
-            return beam_search(self.session, limits, ends, beams, options.alpha, wanted)
+            return beam_search(self.session, limits, listener.ends, beams, options.alpha, wanted)
         randoms = [line.random for line in lines]
-        return sample(self.session, limits, ends, sampler, randoms)
+        return sample(self.session, limits, listener, sampler, randoms)

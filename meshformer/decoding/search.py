@@ -3,12 +3,15 @@
 The devices choose greedy and sampled tokens. Beams are ranked on the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from meshformer.decoding.session import TURNS, Sampler, Session
+
+# Each call to the devices has its own cost, so streamed tokens come a few at a time.
+_STREAMED_TURNS = 4
 
 
 class Hypothesis(NamedTuple):
@@ -17,6 +20,13 @@ class Hypothesis(NamedTuple):
     ids: list[int]
     score: float
     is_cut: bool = False
+
+
+class Listener(NamedTuple):
+    """The ids that end an output, and who is told the first line's tokens as they come."""
+
+    ends: Sequence[int]
+    on_tokens: Callable[[list[int]], None] | None = None
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -35,17 +45,18 @@ def _top(values: np.ndarray, count: int) -> np.ndarray:
 def sample(
     session: Session,
     limits: Sequence[int],
-    ends: Sequence[int],
+    listener: Listener,
     sampler: Sampler,
     randoms: Sequence[np.random.Generator],
 ) -> list[list[Hypothesis]]:
     """Greedy at temperature 0. A score is the output's log probability, at temperature 1."""
     outputs: list[list[int]] = [[] for _ in limits]
     remaining, totals = np.array(limits), np.zeros(len(limits))
+    ends, turns = listener.ends, _STREAMED_TURNS if listener.on_tokens else TURNS
     while remaining.any():
-        uniform = np.zeros((len(limits), TURNS))
+        uniform = np.zeros((len(limits), turns))
         for row in (open_rows := np.flatnonzero(remaining).tolist()):
-            uniform[row] = randoms[row].random(TURNS)
+            uniform[row] = randoms[row].random(turns)
         tokens, scores = session.generate(sampler, remaining, uniform)
         for row in open_rows:
             ids = tokens[row, : remaining[row]].tolist()
@@ -53,6 +64,8 @@ def sample(
             outputs[row] += ids[:end]
             totals[row] += scores[row, : len(ids[:end])].sum(dtype=float)
             remaining[row] = 0 if end else remaining[row] - len(ids)
+        if listener.on_tokens:
+            listener.on_tokens(outputs[0])
     return [
         [Hypothesis(ids, float(total), bool(ids) and ids[-1] not in ends)]
         for ids, total in zip(outputs, totals, strict=True)

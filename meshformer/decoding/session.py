@@ -68,7 +68,7 @@ def _prefill_feed(
         prompt_length = prompt_length if any(map(len, prompts)) else 1
     # A split length must be cut as the cache is.
     batch["targets"] = _padded(prompts, length if "length" in shapes.mesh.layout else prompt_length)
-    if inputs is None and not decoder_of(source).problem.adds_start:
+    if inputs is None:
         batch["targets_start"] = np.array(starts, np.int32)[:, None] + 0 * batch["targets"]
     return CacheShape(len(prompts), input_length, length), make_feed(batch, len(prompts))
 
@@ -126,18 +126,19 @@ class Session:
     def generate(
         self, sampler: Sampler, remaining: np.ndarray, uniform: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The next tokens [rows, TURNS] and their scores, each drawn by one `uniform` number.
+        """The next tokens and their scores, each drawn by one of `uniform` [rows, up to TURNS].
 
         What follows a row's end token, or its `remaining` tokens, means nothing.
         """
+        rows, turns = uniform.shape
+        uniform = np.pad(uniform, [(0, 0), (0, TURNS - turns)])
         feed = self._common | _token_feed(self._ids, self._position)
-        outputs = self._executor.run(
-            Step("generate", self._cache), feed | _loop_feed(sampler, remaining, uniform)
-        )
+        feed |= _loop_feed(sampler, np.minimum(remaining, turns), uniform)
+        outputs = self._executor.run(Step("generate", self._cache), feed)
         tokens, scores = (
-            np.asarray(outputs[n]).reshape(uniform.shape) for n in ("tokens", "scores")
+            np.reshape(outputs[x], (rows, -1))[:, :turns] for x in ("tokens", "scores")
         )
-        self._advance(tokens[:, -1], TURNS)
+        self._advance(tokens[:, -1], turns)
         return tokens, scores
 
     def _advance(self, ids: np.ndarray, count: int) -> None:

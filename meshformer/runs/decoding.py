@@ -8,6 +8,7 @@ from typing import Any
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.options import assignments
+from meshformer.decoding.chatting import answer, check_model
 from meshformer.decoding.options import DecodeOptions
 from meshformer.runs.flags import NO_VOCABULARY, Overrides, as_text, data_spec
 from meshformer.runs.opening import open_run
@@ -61,6 +62,12 @@ class Decoder:
     ) -> list[list[tuple[str, float]]]:
         """Each line's outputs with their scores, the best first."""
         return self._generator.texts(lines, self._vocabulary, self.options, on_progress, self._seen)
+
+    def check_chat(self) -> None:
+        check_model(self._generator, self._vocabulary)
+
+    def chat(self, messages: Any, on_text: Callable[[str], object]) -> str:
+        return answer(self._generator, self._vocabulary, messages, self.options, None, on_text)
 
 
 def decode(output_dir: str | Path, lines: Sequence[str], **flags: Any) -> list[Any]:

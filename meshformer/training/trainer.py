@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,9 @@ from meshformer.config.modes import ModeKeys
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.schedule import warn_if_short
 from meshformer.data import Vocabulary
+from meshformer.decoding.chatting import answer
 from meshformer.decoding.generation import Generator
+from meshformer.decoding.options import DecodeOptions
 from meshformer.program import Role
 from meshformer.program.stored import Precompiled
 from meshformer.training import loops
@@ -237,6 +239,20 @@ class Trainer:
         options.setdefault("write_beam_scores", return_scores)
         outputs, scores = self.generator.generate(inputs, self.vocabulary, options)
         return (outputs, scores) if return_scores else outputs
+
+    def chat(
+        self,
+        messages: Any,
+        tools: Any = None,
+        on_text: Callable[[str], object] | None = None,
+        **options: Any,
+    ) -> str:
+        """The assistant's next answer. `on_text` is given it piece by piece, as it is made.
+
+        `messages` are dicts of `role` and `content`, and `options` those of `generate`.
+        """
+        settings = DecodeOptions().update(**options)
+        return answer(self.generator, self.vocabulary, messages, settings, tools, on_text)
 
     def count_params(self) -> int:
         return sum(map(math.prod, weight_shapes(self.engine).values()))

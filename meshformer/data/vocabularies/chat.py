@@ -139,6 +139,17 @@ class Chat:
         spans = enumerate(zip(cuts, [*cuts[1:], len(text)], strict=True))
         return [(x, bool(n % 2)) for n, (start, end) in spans for x in self._split(text[start:end])]
 
+    def prompt(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
+        """The ids after which the model writes its answer."""
+        ((ids, _),) = self._vocabulary.encode_pieces([self.pieces(messages, tools, asks=True)])
+        return [*self.prefix, *ids.tolist()]
+
+    def end_of_answer(self) -> list[int]:
+        """The special token with which the template ends an answer, if there is one."""
+        turns = [{"role": role, "content": "?"} for role in ("user", "assistant")]
+        answer = [piece for piece, is_answer in self.pieces(turns) if is_answer]
+        return [piece for piece in answer[-1:] if isinstance(piece, int)]
+
     def _split(self, text: str) -> list[str | int]:
         parts: list[str | int] = []
         for part in text.split(_END):

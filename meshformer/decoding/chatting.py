@@ -1,0 +1,81 @@
+"""A language model's next answer in a conversation."""
+
+import collections
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from meshformer.config.errors import MeshformerError
+from meshformer.data import Vocabulary
+from meshformer.data.readers.messages import Message, as_messages
+from meshformer.data.vocabularies.chat import Chat
+from meshformer.decoding.generation import Generator
+from meshformer.decoding.options import DecodeOptions
+from meshformer.decoding.search import Listener
+
+log = logging.getLogger(__name__)
+
+
+def _prompt(chat: Chat, messages: list[Message], tools: Any, room: int) -> list[int]:
+    """The oldest turns give way, whole, where a conversation outgrows the room."""
+    head = [message for message in messages[:1] if message["role"] == "system"]
+    later = (n for n, message in enumerate(messages) if n > len(head) and message["role"] == "user")
+    for start in [len(head), *later]:
+        if len(ids := chat.prompt([*head, *messages[start:]], tools)) <= room:
+            break
+    if left_out := start - len(head):
+        log.warning(
+            f"max_length leaves no room for the first {left_out} messages, so they are not read."
+        )
+    return ids
+
+
+def answer(
+    generator: Generator,
+    vocabulary: Vocabulary | None,
+    messages: Any,
+    options: DecodeOptions,
+    tools: Any = None,
+    on_text: Callable[[str], object] | None = None,
+) -> str:
+    """`on_text` is given the answer piece by piece, as it is made."""
+    check_model(generator, vocabulary)
+    assert vocabulary
+    turns = as_messages(messages, "user")
+    if not turns or turns[-1]["role"] == "assistant":
+        raise MeshformerError("the last message must be one for the assistant to answer.")
+    chat, length = Chat(vocabulary, options.special_tokens == "parse"), generator.max_length
+    wanted = options.max_new_tokens or length
+    prompt = _prompt(chat, turns, tools, length - min(wanted, length // 4))
+    spell = vocabulary.spell if options.special_tokens == "parse" else vocabulary.decode
+    ends, shown = [*generator.stop_ids, *chat.end_of_answer()], ""
+
+    def text(ids: list[int]) -> str:
+        # A template may leave the space before the answer to its first token.
+        return spell([i for i in ids if i not in ends]).removeprefix(" ")
+
+    def show(whole: str) -> None:
+        nonlocal shown
+        if on_text and len(whole) > len(shown):
+            on_text(whole[len(shown) :])
+            shown = whole
+
+    # A character may be cut between two tokens.
+    listener = Listener(ends, (lambda ids: show(text(ids).rstrip("\ufffd"))) if on_text else None)
+    options = options.copy().update(max_new_tokens=wanted)
+    ((best, *_),) = generator.search(
+        [prompt], vocabulary, options, None, collections.Counter(), listener
+    )
+    show(text(best.ids))
+    return text(best.ids)
+
+
+def check_model(generator: Generator, vocabulary: Vocabulary | None) -> None:
+    if generator.translates:
+        raise MeshformerError(
+            "only a language model can chat, and this one has an encoder. Use decode."
+        )
+    if vocabulary is None:
+        raise MeshformerError(
+            "this model has no vocabulary, so it cannot chat. Name one by --vocab."
+        )
