@@ -13,19 +13,15 @@ from typing import IO, Any
 
 import click
 
-from meshformer.cli.data_flags import special_tokens_flag, vocabulary_flags
+from meshformer.cli.answering import decoder_flags, from_chief, write_out
+from meshformer.cli.data_flags import special_tokens_flag
 from meshformer.cli.flags import (
-    hparams_flag,
     output_dir_flag,
     overrides_flag,
-    precompiled_flag,
-    run_usr_dir_flag,
-    step_flag,
     switch,
 )
 from meshformer.cli.t2t_flags import T2TCommand
-from meshformer.cli.workers import worker_flags
-from meshformer.config.errors import MeshformerError, RunError, printable
+from meshformer.config.errors import MeshformerError, RunError
 from meshformer.config.files import local_path, replacing
 from meshformer.config.options import merged
 from meshformer.data.batching.prefetching import as_they_come
@@ -82,12 +78,7 @@ def output_line(
     help="Those inside an output. Default: real for a language model on a terminal, else as \\n.",
 )
 @special_tokens_flag
-@hparams_flag
-@step_flag
-@vocabulary_flags
-@precompiled_flag
-@run_usr_dir_flag
-@worker_flags
+@decoder_flags
 def command(
     decode_from_file: str | None,
     decode_to_file: Path | None,
@@ -123,22 +114,14 @@ def command(
     else:
         chunks = iter(lambda: list(itertools.islice(given, 1 if is_typed else size)), [])
 
-    def next_lines() -> list[str] | None:
-        if asks and is_typed:
-            print("> ", end="", file=sys.stderr, flush=True)
-        return cluster.exchange(next(chunks, None) if cluster.is_chief else None)[0]
-
     # A bar would write over the lines on the same terminal.
     shows_bar = cluster.is_chief and not asks and bool(decode_to_file or not sys.stdout.isatty())
     with _output(decode_to_file, cluster.is_chief) as file, _progress(total, shows_bar) as advance:
         is_read = line_ends == "auto" and file.isatty() and not decoder.translates
         escapes = not is_read and line_ends != "real"
-        while (lines := next_lines()) is not None:
-            text = "".join(
-                output_line(x, decoder.options, escapes) for x in decoder(lines, advance)
-            )
-            file.write((printable(text) if file.isatty() else text).encode())
-            file.flush()
+        for lines in from_chief(cluster, chunks, asks and is_typed):
+            outputs = decoder(lines, advance)
+            write_out(file, "".join(output_line(x, decoder.options, escapes) for x in outputs))
 
 
 def _count_lines(name: str, encoding: str | None) -> int | None:

@@ -7,7 +7,6 @@ import click
 
 from meshformer import process
 from meshformer.cli.command import Command
-from meshformer.cli.flags import apply_config
 from meshformer.config.errors import MeshformerError
 from meshformer.config.options import merged
 
@@ -91,6 +90,8 @@ class T2TCommand(Command):
         if overrides:
             ctx.params["hparams"] = merged(ctx.params["hparams"], *overrides)
         if path := ctx.params.pop("config", None):
+            from meshformer.cli.config_flag import apply_config
+
             apply_config(ctx, path)
         if options := ctx.params.get("decode_hparams"):
             ignored += [f"{name} in --decode_hparams" for name in _LOGGING.findall(options)]

@@ -51,11 +51,13 @@ def learned_vocabulary(
         make_vocabulary(spec, texts).save(destination)
 
     stamps = [(source.identity, source.prepared_stamp()) for source in others]
-    with first.up_to_date_folder(quietly=True) as home:
-        folder = home / f"vocabulary-{digest(spec, READING, stamps)[:12]}"
-        earlier = home / f"vocabulary-{digest(spec)[:12]}"
-        has_earlier = earlier.is_dir() and not (others or folder.is_dir())
-    if has_earlier and _still_serves(first, vocabulary := _loaded(earlier), tokenise):
+    folder = first.folder / f"vocabulary-{digest(spec, READING, stamps)[:12]}"
+    earlier = first.folder / f"vocabulary-{digest(spec)[:12]}"
+    with first.up_to_date_folder(quietly=True):
+        if others or folder.is_dir() or not earlier.is_dir():
+            make_once(folder, learn)
+            return _loaded(folder)
+    if _still_serves(first, vocabulary := _loaded(earlier), tokenise):
         _warn_of_marks(spec, vocabulary, earlier)
         return vocabulary
     with first.up_to_date_folder(quietly=True):

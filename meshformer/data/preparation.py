@@ -65,10 +65,10 @@ def prepare(
         spec = replace(spec, vocab=None)  # It may name a tokenizer file that has since gone.
     spec.check(has_inputs)
     sources, eval_sources = spec.sources(has_inputs, reading)
-    # Tensor2Tensor's problems write their vocabulary as they generate their records.
-    with sources[0].up_to_date_folder(quietly=True):
-        if vocabulary is None and (vocabulary := given_vocabulary(spec)):
-            vocabulary = versions.as_prepared(sources[0], vocabulary)
+    if vocabulary is None:
+        sources[0].generate()
+        if given := given_vocabulary(spec):
+            vocabulary = versions.as_prepared(sources[0], given)
     vocabulary = vocabulary or learned_vocabulary(spec.vocab_or_default, sources, _tokenise)
     opener = _Opener(spec, vocabulary, max_length)
     splits = [opener.open(source, for_training=True) for source in sources]
@@ -141,7 +141,8 @@ class _Opener:
 
     def open(self, source: TextSource, for_training: bool) -> Split:
         folder = _tokenise(source, self._vocabulary)
-        index, split = read_index(folder), open_split(folder, source, self._vocabulary)
+        index = read_index(folder)
+        split = open_split(folder, index, source, self._vocabulary)
         if not len(split) and (for_training or isinstance(source.problem, OwnFiles)):
             what = {Kind.PAIRS: "complete pair", Kind.EXAMPLES: "complete example"}.get(
                 index["kind"]

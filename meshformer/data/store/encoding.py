@@ -99,8 +99,7 @@ class Encoder:
 
     def _prompts(self, samples: Sequence[Sample]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """A prompt has the ids that it will have alone, when the model is asked to continue it."""
-        vocabulary = self.vocabulary
-        prefix = [vocabulary.start_id] if vocabulary.prefix is None else list(vocabulary.prefix)
+        vocabulary, prefix = self.vocabulary, self.vocabulary.start_ids
         prompts = self._encode([x["inputs"] for x in samples])
         wholes = self._encode([x["inputs"] + x["targets"] for x in samples])
         for sample, prompt, whole in zip(samples, prompts, wholes, strict=True):

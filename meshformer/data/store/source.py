@@ -65,6 +65,11 @@ class TextSource:
         states = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in files]
         return digest(self.problem.revision(), states)
 
+    def generate(self) -> None:
+        """Has one of Tensor2Tensor's problems write its records and its vocabulary, if missing."""
+        if isinstance(self.problem, EncodedProblem):
+            self.problem.generate(self.split, self.tmp_dir)
+
     def prepared_stamp(self) -> str | None:
         """The stamp, or where the files are gone, the one that they had."""
         with self.up_to_date_folder(quietly=True) as folder:
@@ -73,8 +78,7 @@ class TextSource:
     @contextlib.contextmanager
     def up_to_date_folder(self, quietly: bool = False) -> Iterator[Path]:
         """The folder, locked, and emptied first if the source has changed."""
-        if isinstance(self.problem, EncodedProblem):
-            self.problem.generate(self.split, self.tmp_dir)
+        self.generate()
         stamp, stamp_file = self.stamp(), self.folder / _STAMP_FILE
         with locked(self.folder):
             known = read_json(stamp_file, FORMAT_VERSION) if stamp_file.exists() else {}

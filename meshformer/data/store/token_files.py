@@ -67,9 +67,10 @@ def read_index(folder: Path) -> dict[str, Any]:
         raise damage(folder, error) from error
 
 
-def open_split(folder: Path, source: TextSource, vocabulary: Vocabulary) -> Split:
-    index, name = read_index(folder), source.name
-    kind, sha256 = index["kind"], index["sha256"]
+def open_split(
+    folder: Path, index: dict[str, Any], source: TextSource, vocabulary: Vocabulary
+) -> Split:
+    name, kind, sha256 = source.name, index["kind"], index["sha256"]
     tokens = CheckedArray(folder / "tokens.bin", index["dtype"], sha256)
     offsets = CheckedArray(folder / "offsets.bin", "<i8")
     if (len(tokens), len(offsets) - 1) != (index["tokens"], index["sequences"]):

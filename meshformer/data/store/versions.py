@@ -35,7 +35,7 @@ def tokens_folder(source: TextSource, vocabulary: Vocabulary) -> Path:
 
 def as_prepared(source: TextSource, vocabulary: Vocabulary) -> Vocabulary:
     """The tokenizer as the first release read it, if only that release's tokens are left."""
-    if source.stamp() is None and isinstance(vocabulary, TokenizerVocabulary):
+    if isinstance(vocabulary, TokenizerVocabulary) and source.stamp() is None:
         earlier = vocabulary.without_rules()
         is_missing = not tokens_folder(source, vocabulary).is_dir()
         if is_missing and first_tokens(source, earlier).is_dir():

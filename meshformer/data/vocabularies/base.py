@@ -79,6 +79,11 @@ class Vocabulary(ABC):
         return "".join(itertools.chain.from_iterable(parts))
 
     @property
+    def start_ids(self) -> list[int]:
+        """What a language model reads before a prompt."""
+        return [self.start_id] if self.prefix is None else list(self.prefix)
+
+    @property
     def special_tokens(self) -> dict[str, int]:
         return {"<eos>": self.eos_id}
 

@@ -85,9 +85,7 @@ class Chat:
     @property
     def prefix(self) -> list[int]:
         """The ids before those of the pieces. A model's own template writes its start itself."""
-        vocabulary = self._vocabulary
-        usual = [vocabulary.start_id] if vocabulary.prefix is None else vocabulary.prefix
-        return [] if vocabulary.chat_template else list(usual)
+        return [] if self._vocabulary.chat_template else self._vocabulary.start_ids
 
     def _text(self, messages: Sequence[Message], tools: Any, asks: bool = False) -> str:
         values = {"messages": messages, "tools": tools, "add_generation_prompt": asks}
