@@ -130,13 +130,14 @@ def _rate(value: float, unit: str) -> str:
 def describe(metrics: Logs) -> str:
     """The metrics that a person watches, on one line."""
     hidden = ("learning_rate", "gradient_norm", "tokens", "skipped", "loss_scale", "share_of_peak")
+    named_sets = {name.removesuffix("/tokens") for name in metrics if name.endswith("/tokens")}
     parts = [
         f"{name} {value:.4f}" if abs(value) < 1e6 else f"{name} {value:.3g}"
         for name, value in metrics.items()
         if name.removeprefix("val_") not in hidden
         and not name.endswith("_per_second")
         and "expert_load/" not in name
-        and not name.endswith(("/tokens", "/perplexity", "/accuracy", "/accuracy_per_sequence"))
+        and (name.endswith("/loss") or name.rpartition("/")[0] not in named_sets)
     ]
     if "learning_rate" in metrics:
         parts.append(f"lr {metrics['learning_rate']:.3g}  grad norm {metrics['gradient_norm']:.3g}")

@@ -9,7 +9,7 @@ import pytest
 import meshformer as mf
 from meshformer.compat import tf
 from meshformer.data import DataSpec, prepare
-from tests.helpers import IMPLS, ROOT, assert_close
+from tests.helpers import IMPLS, LM, ROOT, assert_close, assert_same_as_unsplit, packed_batch
 from tests.interop.test_huggingface import theirs
 
 TOKENIZERS = ROOT / "tests" / "data" / "tokenizers"
@@ -43,6 +43,7 @@ def test_the_start_id_comes_before_each_document_if_the_tokenizer_adds_it(tmp_pa
     ("files", "impl"),
     [
         ({}, "xla"),
+        ({}, "placement"),
         ({"config": {"eos_token_id": 3}, "generation_config": {"eos_token_id": [3, 2]}}, "simd"),
     ],
 )
@@ -111,6 +112,19 @@ def test_the_loss_of_packed_conversations_is_that_of_each_alone(impl, tmp_path):
     metrics = mf.evaluate(folder, eval_data=tmp_path / "a.jsonl", hparams=mesh)
     assert metrics["tokens"] == len(losses)
     assert_close(metrics["loss"], np.mean(losses))
+
+
+def examples_batch():
+    batch = {name: x for name, x in packed_batch().items() if name.startswith("targets")}
+    return batch | {
+        "targets_mask": batch["targets_position"] > 0,
+        "targets_start": 5 * batch["targets_segmentation"],
+    }
+
+
+@pytest.mark.parametrize("impl", IMPLS)
+def test_the_gradients_of_examples_are_the_same_on_any_mesh(impl):
+    assert_same_as_unsplit("a:2;b:2", "batch:a;length:b", impl, examples_batch, **LM)
 
 
 @pytest.mark.parametrize("rule", [{}, {"post_processor": None}], ids=["start", "none"])

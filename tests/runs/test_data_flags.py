@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import meshformer as mf
+from meshformer.training.reporting import describe
 from tests.helpers import LM, NO_DROPOUT, assert_close, metrics, overrides
 
 TINY_LM = (
@@ -53,6 +54,11 @@ def test_a_mixture_resumes_on_another_mesh_and_its_config_repeats_it(cli, tmp_pa
     assert_close(metrics("b", "train"), {n: metrics("../a", "train")[n] for n in (1, 2, 3, 4)})
     written = yaml.safe_load((tmp_path / "elsewhere/b/run.yaml").read_text())
     assert (written["hparams"]["mesh_shape"], written["train_steps"]) == ("all:2", 4)
+
+
+def test_the_log_shortens_only_the_metrics_of_named_sets():
+    logs = {"a.txt/loss": 1, "a.txt/accuracy": 0, "a.txt/tokens": 9, "own/accuracy": 0.5}
+    assert describe(logs) == "a.txt/loss 1.0000  own/accuracy 0.5000"
 
 
 def test_a_config_as_people_type_it(tmp_path):
