@@ -5,9 +5,10 @@ from setuptools import find_packages, setup
 # These two live at the top of the checkout and are installed inside the package.
 MAPPED = {"meshformer.hparams": "hparams", "meshformer.problems": "problems"}
 # What the tests and the benchmarks compare against. Neither is needed at run time.
-JUDGES = ["torch==2.13.0", "transformers"]
+JUDGES = ["torch==2.13.0", "transformers", "peft"]
 TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", "types-PyYAML"]
 JAX = ">=0.6.2"
+HARNESS = "lm-eval>=0.4.9"
 
 setup(
     name="meshformer",
@@ -29,6 +30,7 @@ setup(
         "filetype>=1.2",
         "huggingface_hub>=0.30",
         "jinja2>=3.1.6",  # Earlier sandboxes can be left.
+        "jiwer>=3.1",
         "loky>=3.5",
         "ml_dtypes>=0.2",
         "pooch>=1.8",
@@ -44,7 +46,8 @@ setup(
         "xla": [f"jax{JAX}"],
         "gpu": [f"jax[cuda12]{JAX}"],
         "tpu": [f"jax[tpu]{JAX}"],
-        "dev": [*TOOLS, *JUDGES, f"jax{JAX}"],
+        "lm-eval": [HARNESS],
+        "dev": [*TOOLS, *JUDGES, f"jax{JAX}", HARNESS],
         "bench": [f"jax{JAX}", *JUDGES],
         "t2t": ["tensor2tensor==1.15.7"],
     },

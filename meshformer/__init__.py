@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from meshformer.runs.decoding import decode
     from meshformer.runs.evaluation import evaluate
     from meshformer.runs.exporting import export
+    from meshformer.runs.scoring import score
     from meshformer.runs.training import train
     from meshformer.training.trainer import Trainer
 
@@ -51,6 +52,7 @@ __all__ = [
     "register_layer",
     "register_model",
     "register_problem",
+    "score",
     "train",
 ]
 
@@ -70,6 +72,7 @@ _HOMES = {
     "decode": "runs.decoding",
     "evaluate": "runs.evaluation",
     "export": "runs.exporting",
+    "score": "runs.scoring",
     "train": "runs.training",
     "load": "interop.loading",
     "mtf": "compat",

@@ -10,6 +10,8 @@ from meshformer.checkpoint.writer import Slice, write_part
 from meshformer.config.errors import MeshformerError
 from meshformer.config.roles import Role
 
+_NOT_AVERAGED = ("weights", "frozen", "eval_metric")
+
 
 def write_average(checkpoints: Sequence[Checkpoint], store: CheckpointStore) -> None:
     """It has the last checkpoint's step, and no optimizer state."""
@@ -31,5 +33,5 @@ def write_average(checkpoints: Sequence[Checkpoint], store: CheckpointStore) -> 
             yield Slice(name, shape, whole, value)
 
     write_part(store.partial_folder(last.step), 0, means())
-    state = {name: value for name, value in last.state.items() if name != "weights"}
+    state = {name: value for name, value in last.state.items() if name not in _NOT_AVERAGED}
     store.commit(last.step, state | {"roles": roles, "updates": 0, "eval_loss": None}, workers=1)

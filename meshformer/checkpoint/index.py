@@ -4,24 +4,28 @@ import hashlib
 import json
 import math
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from meshformer.config.errors import MeshformerError, RunError
 from meshformer.config.files import NewerFormatError, read_json, write_json
 from meshformer.config.mesh import Region
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "index.json"
 # No separator, so an index cannot name a file outside its folder.
 _SLICE_FILE = re.compile(r"[\w-]+\.safetensors", re.ASCII)
+_FROZEN_FOLDER = re.compile(r"frozen-[0-9a-f]+")
 
 
 class DamagedCheckpointError(MeshformerError):
     def __init__(self, folder: Path, reason: object) -> None:
         super().__init__(f"the checkpoint {folder} is damaged: {str(reason).rstrip('.')}.")
-        self.folder = folder
+        self.folder, self.reason = folder, reason
 
 
 class UnreadableCheckpointError(RunError):
@@ -35,6 +39,11 @@ def read_error(folder: Path, path: Path, error: OSError) -> MeshformerError:
         f"cannot read {path}: {error.strerror or error}. No checkpoint was changed. Mend the "
         "permissions or the mount, and try again."
     )
+
+
+def checksum(value: np.ndarray) -> int:
+    """Of its bytes, which Python's buffers cannot give for bfloat16."""
+    return zlib.crc32(value.reshape(-1).view(np.uint8).data)
 
 
 @dataclass(frozen=True)
@@ -57,14 +66,26 @@ class Index:
     state: dict[str, Any]
     tensors: dict[str, Entry]
 
+    @property
+    def frozen(self) -> str | None:
+        """The folder, beside this checkpoint's, that holds its frozen weights."""
+        return self.state.get("frozen")
+
 
 def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def frozen_folder_name(tensors: dict[str, Any]) -> str:
+    """From their checksums, so that a checkpoint cannot meet another run's frozen weights."""
+    return f"frozen-{_digest(tensors)[:16]}"
+
+
 def write_index(folder: Path, step: int, state: dict[str, Any], tensors: dict[str, Any]) -> None:
     content = {"step": step, "state": state, "tensors": tensors}
-    write_json(folder / FILE_NAME, {**content, "sha256": _digest(content)}, FORMAT_VERSION)
+    # A reader of format 2 would miss the frozen weights.
+    version = FORMAT_VERSION if state.get("frozen") else 2
+    write_json(folder / FILE_NAME, {**content, "sha256": _digest(content)}, version)
 
 
 def read_index(folder: Path) -> Index:
@@ -94,6 +115,8 @@ def parse_index(content: dict[str, Any]) -> Index:
     step, state, tensors = (content.get(name) for name in ("step", "state", "tensors"))
     _require(_counts([step]), "has no step")
     _require(isinstance(state, dict) and isinstance(tensors, dict), "lacks its state or tensors")
+    frozen = content["state"].get("frozen")
+    _require(frozen is None or _FROZEN_FOLDER.fullmatch(str(frozen)), f"names {frozen!r}")
     entries = {name: _entry(name, entry) for name, entry in content["tensors"].items()}
     return Index(content["step"], content["state"], entries)
 

@@ -1,12 +1,20 @@
 """Reads any region of a checkpoint's tensors, whatever mesh wrote them."""
 
-import zlib
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  NumPy learns of bfloat16 from it.
 import numpy as np
 import safetensors
 
-from meshformer.checkpoint.index import DamagedCheckpointError, Piece, read_error, read_index
+from meshformer.checkpoint.index import (
+    DamagedCheckpointError,
+    Piece,
+    checksum,
+    read_error,
+    read_index,
+)
 from meshformer.checkpoint.snapshot import Snapshot
 from meshformer.config.mesh import Region
 from meshformer.config.roles import Role
@@ -27,6 +35,17 @@ class Checkpoint:
         self._index = read_index(folder)
         self.step, self.state = self._index.step, self._index.state
         self.shapes = {name: entry.shape for name, entry in self._index.tensors.items()}
+        with self._as_own_damage():
+            self._frozen = Checkpoint(folder.with_name(x)) if (x := self._index.frozen) else None
+        self.shapes |= self._frozen.shapes if self._frozen else {}
+
+    @contextlib.contextmanager
+    def _as_own_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            reason = f"in {error.folder}, which has its frozen weights, {error.reason}"
+            raise DamagedCheckpointError(self.folder, reason) from error
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -45,11 +64,15 @@ class Checkpoint:
         return {name: role(name) for name in self.shapes}
 
     def snapshot(self) -> Snapshot:
-        name = f"the checkpoint {self.folder}"
-        return Snapshot(name, self.shapes, self.roles, self.read, self.step, self.state)
+        name, frozen = f"the checkpoint {self.folder}", self._frozen
+        places = dict.fromkeys(frozen.shapes, frozen.folder.name) if frozen else {}
+        return Snapshot(name, self.shapes, self.roles, self.read, self.step, self.state, places)
 
     def read(self, name: str, region: Region | None = None) -> np.ndarray:
         """Opens, and checks, only the pieces that `region` touches."""
+        if self._frozen and name in self._frozen.shapes:
+            with self._as_own_damage():
+                return self._frozen.read(name, region)
         entry = self._index.tensors[name]
         region = tuple(slice(0, size) for size in entry.shape) if region is None else region
         result = None
@@ -77,7 +100,7 @@ class Checkpoint:
             raise read_error(self.folder, path, error) from error
         except (TypeError, safetensors.SafetensorError) as error:
             raise DamagedCheckpointError(self.folder, f"{piece.file}: {error}") from error
-        is_whole = value.shape == _extent(piece.region) and zlib.crc32(value.data) == piece.crc32
+        is_whole = value.shape == _extent(piece.region) and checksum(value) == piece.crc32
         if not is_whole:
             reason = f"{piece.key} in {piece.file} does not match its checksum"
             raise DamagedCheckpointError(self.folder, reason)

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.checkpoint import CheckpointStore
+from meshformer.checkpoint.origin import Origin
 from meshformer.config.errors import MeshformerError, RunError
 from meshformer.config.files import local_path, read_json, write_atomically, write_json
 from meshformer.config.hparams import HParams
 from meshformer.config.locks import holding
 from meshformer.config.problem_hparams import ProblemHParams
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass
@@ -37,6 +38,9 @@ class RunSettings:
     usr_dir: str | None = None
     keep_checkpoint_max: int = 20
     data_reading: int = 1
+    eval_metric: str = "loss"
+    origin: Origin | None = None
+    trained_on_conversations: bool = False
 
 
 def json_line(record: Mapping[str, Any]) -> str:
@@ -76,9 +80,9 @@ class RunFolder:
             raise MeshformerError(f"{self.path} is not a run's folder: it has no hparams.json.")
         values = read_json(self._settings, FORMAT_VERSION)
         try:
-            del values["format_version"]
-            run, problem = values.pop("run"), values.pop("problem_hparams")
-            hparams = HParams.from_values(values)
+            version, run, problem = map(values.pop, ["format_version", "run", "problem_hparams"])
+            hparams = HParams.from_values(values, run.pop("shadowed") if version > 2 else values)
+            run["origin"] = run.get("origin") and Origin.restore(run["origin"], self.path)
             hparams.problem_hparams = problem and ProblemHParams(**problem)
             return RunSettings(hparams, **run)
         except (KeyError, TypeError, AttributeError, MeshformerError) as error:
@@ -88,8 +92,10 @@ class RunFolder:
         run = dict(vars(settings))
         hparams = run.pop("hparams")
         problem = hparams.problem_hparams and dataclasses.asdict(hparams.problem_hparams)
-        document = {**hparams.values(), "problem_hparams": problem, "run": run}
         with self.writing():
+            run["origin"] = settings.origin and settings.origin.save(self.path)
+            run["shadowed"] = hparams.shadowed
+            document = {**hparams.values(), "problem_hparams": problem, "run": run}
             write_json(self._settings, document, FORMAT_VERSION)
 
     @contextlib.contextmanager

@@ -15,7 +15,10 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Under our names. `name` is for messages, and `state` is as a checkpoint's index has it."""
+    """Under our names. `name` is for messages, and `state` is as a checkpoint's index has it.
+
+    `frozen_in` names the folder in which a run keeps each frozen weight.
+    """
 
     name: str
     shapes: Shapes
@@ -23,6 +26,11 @@ class Snapshot:
     read: Callable[[str, Region], np.ndarray]
     step: int = 0
     state: Mapping[str, Any] = field(default_factory=dict)
+    frozen_in: Mapping[str, str] = field(default_factory=dict)
+
+
+class ShapeError(MeshformerError):
+    """Stored weights are not those of the model."""
 
 
 def check_shapes(found: Shapes, wanted: Shapes, source: str) -> None:
@@ -36,6 +44,4 @@ def check_shapes(found: Shapes, wanted: Shapes, source: str) -> None:
     ]
     if problems:
         more = [f"and {len(problems) - 5} more"] * (len(problems) > 5)
-        raise MeshformerError(
-            "\n  ".join([f"{source} does not fit the model:", *problems[:5], *more])
-        )
+        raise ShapeError("\n  ".join([f"{source} does not fit the model:", *problems[:5], *more]))

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.checkpoint.index import (
+    FILE_NAME,
     FORMAT_VERSION,
     DamagedCheckpointError,
+    frozen_folder_name,
     read_error,
     read_index,
     write_index,
@@ -23,6 +25,14 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json, sync
 
 log = logging.getLogger(__name__)
+
+
+def _costs(state: dict[str, Any]) -> dict[str, float]:
+    """A checkpoint's metrics, such that lower is better. The run went by the last of them."""
+    costs = {"loss": state.get("eval_loss")}
+    if metric := state.get("eval_metric"):
+        costs[metric["name"]] = metric["value"] * (-1 if metric["best"] == "max" else 1)
+    return {name: x for name, x in costs.items() if isinstance(x, float) and math.isfinite(x)}
 
 
 class CheckpointStore:
@@ -53,29 +63,55 @@ class CheckpointStore:
         return Checkpoint(self.folder(step))
 
     def best_step(self) -> int | None:
-        """The checkpoint with the lowest evaluation loss, if any was evaluated."""
-        losses = {}
+        """The checkpoint with the best value of what the latest evaluation went by, if any."""
+        results: dict[int, dict[str, float]] = {}
         for step in self.steps():
             with contextlib.suppress(DamagedCheckpointError):
-                loss = read_index(self.folder(step)).state.get("eval_loss")
-                if isinstance(loss, float) and math.isfinite(loss):
-                    losses[step] = loss
-        return min(losses, key=losses.__getitem__, default=None)
+                if costs := _costs(read_index(self.folder(step)).state):
+                    results[step] = costs
+        if not results:
+            return None
+        *_, metric = results[max(results)]
+        steps = [step for step in results if metric in results[step]]
+        return min(steps, key=lambda step: (results[step][metric], results[step].get("loss", 0)))
 
-    def commit(self, step: int, state: dict[str, Any], workers: int) -> None:
-        """Makes a checkpoint of the parts that all workers have finished writing."""
-        partial, final = self.partial_folder(step), self.folder(step)
+    def _tensors(self, partial: Path, workers: int) -> dict[str, Any]:
+        """From the lists that all workers have written, which are then removed."""
         tensors: dict[str, Any] = {}
-        parts = [partial / f"worker-{worker:05}.json" for worker in range(workers)]
-        for part in parts:
+        for part in (partial / f"worker-{worker:05}.json" for worker in range(workers)):
             if not part.exists():
                 raise MeshformerError(f"{part} is missing. All workers must share {self.root}.")
             for name, entry in read_json(part, FORMAT_VERSION)["tensors"].items():
                 tensors.setdefault(name, {**entry, "pieces": []})["pieces"] += entry["pieces"]
+            part.unlink()
+        return tensors
+
+    def frozen_partial_folder(self, step: int) -> Path:
+        return self.partial_folder(step) / "frozen"
+
+    def has_frozen(self, name: str) -> bool:
+        return (self.root / name / FILE_NAME).exists()
+
+    def commit_frozen(self, step: int, workers: int) -> str:
+        """Gives the frozen weights a folder of their own, which later checkpoints can name too."""
+        partial = self.frozen_partial_folder(step)
         try:
-            write_index(partial, step, state, tensors)
-            for part in parts:
-                part.unlink()
+            tensors = self._tensors(partial, workers)
+            (final := self.root / frozen_folder_name(tensors)).mkdir(exist_ok=True)
+            for file in list(partial.iterdir()):
+                file.replace(final / file.name)
+            write_index(final, 0, {}, tensors)
+            sync(final)
+            partial.rmdir()
+        except OSError as error:
+            raise write_error(partial.parent, error) from error
+        return final.name
+
+    def commit(self, step: int, state: dict[str, Any], workers: int) -> None:
+        """Makes a checkpoint of the parts that all workers have finished writing."""
+        partial, final = self.partial_folder(step), self.folder(step)
+        try:
+            write_index(partial, step, state, self._tensors(partial, workers))
             sync(partial)
             if final.exists():
                 final.rename(self._replaced(step))
@@ -96,7 +132,12 @@ class CheckpointStore:
                 # Renamed first, so that no reader finds half of it.
                 with self._removing():
                     self.folder(step).rename(self.partial_folder(step))
-        for folder in self.root.glob(".step-*.partial"):
+        unused = {*self.root.glob(".step-*.partial")}
+        if frozen := set(self.root.glob("frozen-*")):
+            with self._removing():
+                named = {read_index(self.folder(step)).frozen for step in self.steps()}
+                unused |= {folder for folder in frozen if folder.name not in named}
+        for folder in unused:
             with self._removing():
                 shutil.rmtree(folder)
 

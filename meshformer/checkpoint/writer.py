@@ -1,7 +1,6 @@
 """Writes one worker's slices."""
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from meshformer.checkpoint.index import FORMAT_VERSION
+from meshformer.checkpoint.index import FORMAT_VERSION, checksum
 from meshformer.config.errors import RunError
 from meshformer.config.files import sync, write_json, write_safetensors
 from meshformer.config.mesh import Region
@@ -71,7 +70,7 @@ def write_part(folder: Path, worker: int, slices: Iterable[Slice]) -> None:
                 arrays[key] = value = np.asarray(value, order="C")
                 piece = {"file": file, "key": key, "start": start, "stop": stop}
                 entry = tensors.setdefault(name, {"shape": list(shape), "pieces": []})
-                entry["pieces"].append({**piece, "crc32": zlib.crc32(value.data)})
+                entry["pieces"].append({**piece, "crc32": checksum(value)})
             write_safetensors(folder / file, arrays)
             sync(folder / file)
         write_json(folder / f"worker-{worker:05}.json", {"tensors": tensors}, FORMAT_VERSION)

@@ -12,6 +12,7 @@ _FLAGS = {
     "eval_targets": ("PATH", "The targets, line by line, of the inputs in --eval_data."),
     "input_column": ("COLUMN", "The inputs in a table: a name, or a number counted from 1."),
     "target_column": ("COLUMN", "The targets in a table, or a language model's text."),
+    "label_column": ("COLUMN", "The classes in a table, for training a classifier."),
     "input_template": ("TEXT", "The inputs from several columns, as '{question}\\n{context}'."),
     "target_template": ("TEXT", "The same for the targets."),
     "data_weights": ("LIST", "Each --train_data's share of the rows, as 0.7,0.3."),
@@ -34,3 +35,7 @@ data_flags = combined(*_OPTIONS.values())
 special_tokens_flag = _OPTIONS["special_tokens"]
 # Only those that can name the vocabulary of a model that holds none.
 vocabulary_flags = combined(*(_OPTIONS[name] for name in ("problem", "data_dir", "vocab")))
+# Only those that say how a table is read.
+table_flags = combined(
+    *(x for name, x in _OPTIONS.items() if name.startswith(("input_", "target_", "encoding")))
+)

@@ -20,6 +20,13 @@ from meshformer.cli.flags import (
 )
 from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.cli.workers import worker_flags
+from meshformer.runs.flags import EVAL_METRICS
+
+eval_metric_flag = click.option(
+    "--eval_metric",
+    type=click.Choice(EVAL_METRICS),
+    help="Reported too, and ranks checkpoints. Default: the run's own, or loss.",
+)
 
 
 def show_metrics(metrics: Mapping[str, float], as_json: bool) -> None:
@@ -37,6 +44,7 @@ def show_metrics(metrics: Mapping[str, float], as_json: bool) -> None:
 @step_flag
 @data_flags
 @click.option("--eval_steps", type=click.IntRange(1), help="Most batches to read. Default: all.")
+@eval_metric_flag
 @precompiled_flag
 @run_usr_dir_flag
 @json_flag

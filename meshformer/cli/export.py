@@ -29,10 +29,10 @@ from meshformer.cli.t2t_flags import T2TCommand
 )
 @click.option(
     "--format",
-    type=click.Choice(["huggingface", "saved_model"]),
+    type=click.Choice(["huggingface", "peft", "saved_model"]),
     default="saved_model",
     show_default=True,
-    help="A folder for transformers, or a SavedModel for TensorFlow.",
+    help="A model for transformers, a LoRA adapter for peft, or a SavedModel for TensorFlow.",
 )
 @hparams_flag
 @step_flag
@@ -40,7 +40,7 @@ from meshformer.cli.t2t_flags import T2TCommand
 @run_usr_dir_flag
 @json_flag
 def command(export_dir: Path, as_json: bool, **flags: Any) -> None:
-    """Write a model for transformers, or as a SavedModel."""
+    """Write a model for transformers or peft, or as a SavedModel."""
     step = mf.export(export_dir=export_dir, **flags)
     report = {"step": step, "format": flags["format"], "export_dir": str(export_dir)}
     say(json.dumps(report) if as_json else f"Exported step {step} to {export_dir}.")

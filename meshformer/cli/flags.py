@@ -41,10 +41,15 @@ output_dir_flag = click.option(
     type=click.Path(file_okay=False, path_type=Path),
     help="The run's folder.",
 )
-step_flag = click.option(
-    "--checkpoint_step",
-    type=click.IntRange(0),
-    help="The checkpoint to use. Default: the newest that is whole.",
+step_flag = combined(
+    click.option(
+        "--checkpoint_step",
+        type=click.IntRange(0),
+        help="The checkpoint to use. Default: the newest that is whole.",
+    ),
+    click.option(
+        "--checkpoint_path", metavar="best", help="Use the one with the best --eval_metric."
+    ),
 )
 
 

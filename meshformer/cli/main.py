@@ -21,6 +21,7 @@ COMMANDS = {
     "eval": "evaluate",
     "decode": "decode",
     "chat": "chat",
+    "score": "score",
     "compile": "compile",
     "plan": "plan",
     "verify": "verify",

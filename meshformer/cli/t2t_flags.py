@@ -25,7 +25,7 @@ IGNORED = """
 
 _CLUSTER = "there are no parameter servers: use --workers=N, or TF_CONFIG with workers only"
 _TPU = "a run takes the TPUs of the machines that it is started on, with the extra `tpu`"
-_STOPPING = "early stopping waits for any fall of the evaluation loss"
+_STOPPING = "early stopping waits for any gain in --eval_metric"
 _WHOLE = "datagen writes all of one problem"
 # The value that asks for nothing, and why any other is refused.
 REFUSED = {
@@ -40,14 +40,14 @@ REFUSED = {
     "save_checkpoints_secs": ("0", "checkpoints go by steps: set --local_eval_frequency"),
     "keep_checkpoint_every_n_hours": ("10000", "set --keep_checkpoint_max, or 0 to keep all"),
     "eval_use_test_set": ("false", "evaluation reads the development set, or --eval_data"),
-    "eval_run_autoregressive": ("false", "use `meshformer decode` and `meshformer bleu`"),
+    "eval_run_autoregressive": ("false", "use --eval_metric=bleu"),
     "eval_early_stopping_metric": ("loss", _STOPPING),
     "eval_early_stopping_metric_delta": ("0", _STOPPING),
     "eval_early_stopping_metric_minimize": ("true", _STOPPING),
     "export_saved_model": ("false", "use `meshformer export --format=saved_model`"),
     "export_as_tfhub": ("false", "use --format=saved_model"),
     "checkpoint_path": ("", "give its folder as --output_dir and its step as --checkpoint_step"),
-    "score_file": ("", "use `meshformer eval --eval_data=FILE`"),
+    "score_file": ("", "use `meshformer score`"),
     "decode_shards": ("1", "cut the input file, or split the batch over a mesh"),
     "shard_id": ("0", "cut the input file, or split the batch over a mesh"),
     "num_shards": ("0", "the problem sets its own shards"),

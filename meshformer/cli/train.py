@@ -9,7 +9,7 @@ import meshformer as mf
 from meshformer.checkpoint.run_folder import json_line
 from meshformer.cli.command import say
 from meshformer.cli.data_flags import data_flags
-from meshformer.cli.evaluate import show_metrics
+from meshformer.cli.evaluate import eval_metric_flag, show_metrics
 from meshformer.cli.flags import (
     combined,
     hparams_flag,
@@ -56,7 +56,8 @@ training_flags = combined(
         "Checkpoints kept beside the best; 0 keeps all. Default: 20, or what the run had.",
         low=0,
     ),
-    _count("--eval_early_stopping_steps", "Stop after this many steps without a better loss."),
+    eval_metric_flag,
+    _count("--eval_early_stopping_steps", "Stop after this many steps without a better metric."),
     click.option(
         "--eval_timeout_mins",
         type=float,

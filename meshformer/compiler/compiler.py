@@ -13,6 +13,7 @@ from meshformer.compiler.meshes.simd import PROCESS_KEYS
 from meshformer.compiler.step_graph import StepGraph, step_graph
 from meshformer.compiler.steps import StepBuilder
 from meshformer.config.errors import MeshformerError
+from meshformer.config.fine_tuning import check_choices
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.config.registry import MODELS
@@ -119,6 +120,7 @@ class Compiler:
             if mode != ModeKeys.PREDICT:
                 raise
             graph, loss_form = self._example_graph(Step("predict"), mode, example), None
+        check_choices(self.hparams, [n for n, x in graph.variables.items() if x.role.defines_model])
         if not trusted:
             lower(graph, self.target)
         if len(self._graphs) == 1:

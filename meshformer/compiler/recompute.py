@@ -21,7 +21,7 @@ class _Barrier(Op):
 
 
 def _repeatable(forward: list[mtf.Operation], regather: bool) -> set[mtf.Operation]:
-    """Marked operations, and what comes from weights alone if those are gathered or stacked."""
+    """Marked operations, and what comes from weights alone if gathered, stacked or widened."""
     repeatable = set()
     from_weights: set[mtf.Operation] = set()
     for op in forward:
@@ -31,7 +31,7 @@ def _repeatable(forward: list[mtf.Operation], regather: bool) -> set[mtf.Operati
             # State may have been assigned to since, so it is never read again.
             if not op.trainable:
                 continue
-            derived = regather or bool(blocks_of(op))
+            derived = regather or bool(blocks_of(op)) or op.slice_dtype.size < 4
         else:
             derived = bool(op.inputs) and all(x.operation in from_weights for x in op.inputs)
         if derived:

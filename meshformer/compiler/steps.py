@@ -14,6 +14,7 @@ from meshformer.compiler.recompute import recompute_for_backward
 from meshformer.compiler.rollback import guard_state
 from meshformer.compiler.step_graph import Build
 from meshformer.config.errors import MeshformerError
+from meshformer.config.fine_tuning import is_frozen, tells_blocks_apart
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.layers.cache import CacheEntries
@@ -21,8 +22,8 @@ from meshformer.layers.context import Mean
 from meshformer.models.base import Features, MtfModel, ratio
 from meshformer.ops import state
 from meshformer.ops.graph import graph_state
-from meshformer.ops.loop import blocks_of, each_block
-from meshformer.ops.variables import slot_variable
+from meshformer.ops.loop import blocks_of, carried_inputs, each_block
+from meshformer.ops.variables import is_trained, slot_variable
 from meshformer.program import CacheShape, LossForm, Role, Step, Target
 from meshformer.program.batch_format import SAMPLE_WEIGHT
 from meshformer.program.scalars import EARLIER_WEIGHT, PREFIX, PROCEED
@@ -66,7 +67,7 @@ class StepBuilder:
 
     def _loops_from(self) -> float:
         hparams = self.hparams
-        if not (self._is_xla and hparams.scan_layers):
+        if not (self._is_xla and hparams.scan_layers) or tells_blocks_apart(hparams):
             return math.inf
         keeps_little = hparams.recompute_grads or hparams.storage_layout
         return (
@@ -84,6 +85,8 @@ class StepBuilder:
         def build(features: Features, mesh: mtf.Mesh) -> Outputs:
             known = graph_state(mesh.graph)
             known.loops_from = self._loops_from()
+            known.is_frozen = functools.partial(is_frozen, self.hparams)
+            known.frozen_dtype = tf.as_dtype(self.hparams.builtin.frozen_dtype)
             known.row_mask = features.get("row_mask")
             return method(features, mesh)
 
@@ -129,12 +132,30 @@ class StepBuilder:
                 output = mtf.reshape(output, [batch, *output.shape.dims[2:]])
         return {"outputs": ops.cast(output, tf.float32) if output.dtype.is_floating else output}
 
+    def _reader(self) -> Any:
+        """The model for texts that stand alone, which leave no state behind."""
+        hparams = self.hparams.copy().update(stateful=False)
+        return self._model_class(hparams, ModeKeys.PREDICT, hparams.problem_hparams)
+
+    def score(self, features: Features, mesh: mtf.Mesh) -> Outputs:
+        return dict(
+            zip(["best", "losses"], self._reader().token_scores(features, mesh), strict=True)
+        )
+
+    def hidden_states(self, features: Features, mesh: mtf.Mesh) -> Outputs:
+        return {"outputs": ops.cast(self._reader().hidden_states(features, mesh), tf.float32)}
+
+    def embed(self, features: Features, mesh: mtf.Mesh) -> Outputs:
+        states = self.hidden_states(features, mesh)["outputs"]
+        return {"outputs": self._reader().pool(states, features)}
+
     def _backward(self, loss: mtf.Tensor, dy: mtf.Tensor | None) -> dict[mtf.Variable, mtf.Tensor]:
         graph = loss.graph
-        weights, start = list(graph.trainable_variables), len(graph.operations)
-        grads = mtf.gradients([loss], [weight.value for weight in weights], dy and [dy])
+        weights, start = list(filter(is_trained, graph.trainable_variables)), len(graph.operations)
+        values = [weight.value for weight in weights]
+        grads = mtf.gradients([loss], values + carried_inputs(graph, values), dy and [dy])
         recompute_for_backward(graph, start, bool(mesh_spec(self.hparams).storage), self._is_xla)
-        return {w: grad for w, grad in zip(weights, grads, strict=True) if grad is not None}
+        return {w: grad for w, grad in zip(weights, grads, strict=False) if grad is not None}
 
     def gradients(self, features: Features, mesh: mtf.Mesh) -> Outputs:
         """The training pass without its update: the output, the loss, and each whole gradient."""

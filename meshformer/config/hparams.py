@@ -17,6 +17,13 @@ DTYPES = ("float32", "bfloat16", "float16")
 SECOND_POLICIES = ("all", "none", "threshold", "random")
 # The names that `mtf_unitransformer` and `mtf_bitransformer` have for two hparams.
 ALIASES = {"layers": "decoder_layers", "local_attention_radius": "local_attention_window_size"}
+# The first release left these names to `add_hparam`, so a user's own hparam may have one.
+_SHADOWABLE = re.compile(
+    r"""max_position_embeddings | scale_embedding | type_vocab_size | masked_word_head | class.*
+    | norm_position | qk_norm | attention_bias | position_offset | rope_(scaling|local_theta)
+    | query_pre_attn_scalar | moe_(dropless|top_k) | frozen_.* | lora_.*""",
+    re.VERBOSE,
+)
 
 
 def size(default: int, doc: str, low: int = 1) -> int:
@@ -66,6 +73,9 @@ class HParams(Options):
         0, "If set, `batch` becomes `outer_batch` of this size and `inner_batch`.", low=0
     )
     max_length: int = size(256, "Tokens in a row, at most.")
+    max_position_embeddings: int = size(
+        0, "The model's context, and the rows of its learned positions; 0 is `max_length`.", low=0
+    )
 
     # The model's shape.
     transformer_type: str = option(
@@ -85,6 +95,14 @@ class HParams(Options):
     shared_embedding: bool = option(True, "Inputs use the targets' embedding.")
     shared_embedding_and_softmax_weights: bool = option(True, "Logits use the embedding too.")
     scale_shared_logits: bool = option(True, "Divide logits from a shared table by sqrt(d_model).")
+    scale_embedding: bool = option(False, "Multiply embeddings by sqrt(d_model), as Gemma does.")
+    type_vocab_size: int = size(0, "Token types that have an embedding, as in BERT.", low=0)
+
+    # Heads.
+    masked_word_head: bool = option(False, "BERT's: a dense layer and a norm, and biased logits.")
+    class_labels: list[str] = option([], "If set, the model classifies each text as one of these.")
+    classifier_pooler: bool = option(False, "Classify the first token, after a dense tanh layer.")
+    classifier_dropout: float = fraction(0.0, "Dropout before the classifier.")
 
     # Blocks.
     activation: str = option(
@@ -94,13 +112,27 @@ class HParams(Options):
     )
     normalization: str = option("rms", "RMS norm or LayerNorm.", choices=("rms", "layer"))
     norm_epsilon: float = option(1e-6, "Added to the variance in every norm.", low=0)
+    norm_position: str = option(
+        "pre",
+        "A norm comes before each layer, after its residual sum (BERT), or on both sides (Gemma).",
+        choices=("pre", "post", "sandwich"),
+    )
+    qk_norm: bool = option(False, "RMS norm on each head's queries and keys, in self-attention.")
     use_bias: bool = option(False, "Biases in attention, `drd` and the norms.")
+    attention_bias: str = option(
+        "none", "Projections with a bias even without `use_bias`.", choices=("none", "qkv", "qkvo")
+    )
     position_encoding: str = option(
         "learned",
         "A learned table, rotary positions, T5's relative bias, or nothing.",
         choices=("learned", "rotary", "relative", "none"),
     )
+    position_offset: int = size(0, "Learned rows before the first position (RoBERTa).", low=0)
     rope_theta: float = option(10000.0, "Base of the rotary frequencies.", low=1)
+    rope_scaling: dict[str, Any] = option(
+        {}, "As in transformers: `{rope_type:linear,factor:4}`, or the type `llama3` or `yarn`."
+    )
+    rope_local_theta: float = option(0.0, "If set, the base of `local_att`, unscaled.", low=0)
     relative_attention_num_buckets: int = size(32, "Buckets of the relative bias.", low=4)
     relative_attention_max_distance: int = size(128, "Distance of the last bucket.", low=2)
     num_memory_heads: int = size(0, "Key and value heads; 0 means one for each head.", low=0)
@@ -112,6 +144,7 @@ class HParams(Options):
     encoder_shared_kv: bool = option(False, "`shared_kv` for the encoder alone.")
     decoder_shared_kv: bool = option(False, "`shared_kv` for the decoder alone.")
     scale_attention: bool = option(False, "Divide attention scores by sqrt(d_kv).")
+    query_pre_attn_scalar: float = option(0.0, "If set, it stands for d_kv there.", low=0)
     extra_logit: bool = option(False, "Every query may also attend to a key and value of zeros.")
     local_attention_window_size: int = size(128, "Positions that `local_att` sees, its own too.")
     local_attention_zero_keys: bool = option(
@@ -133,6 +166,8 @@ class HParams(Options):
         "Two experts a token, or one: `switch` is `top_1`.",
         choices=("top_2", "top_1", "switch"),
     )
+    moe_dropless: bool = option(False, "No token is dropped, and there is no capacity.")
+    moe_top_k: int = size(0, "If set, the experts for each token of a dropless layer.", low=0)
     moe_group_size: int = size(1024, "Tokens of a row that compete for the experts' places.")
     moe_capacity_factor_train: float = option(1.25, "Places for each token of a group.", low=0)
     moe_capacity_factor_eval: float = option(2.0, "The same outside training.", low=0)
@@ -167,6 +202,17 @@ class HParams(Options):
     noising_use_eval_during_train: float = option(
         0.1, "Share of training rows that get the noise of evaluation.", low=0, high=1
     )
+
+    # Fine-tuning.
+    frozen_weights: list[str] = option([], "Weights that do not train, as `[*_embedding,att_0]`.")
+    frozen_dtype: str = option("float32", "Type in which frozen matrices are held.", choices=DTYPES)
+    lora_rank: int = size(0, "If set, only adapters of this rank and a head train.", low=0)
+    lora_alpha: float = option(8.0, "Adapters are scaled by this over `lora_rank`.", low=1e-30)
+    lora_dropout: float = fraction(0.0, "Dropout of each adapter's input.")
+    lora_targets: list[str] = option(
+        [], "Projections to adapt, by peft's names, or `[all-linear]`. Default: queries and values."
+    )
+    lora_fused_qkv: bool = option(False, "Those two choices adapt q, k and v as one, like GPT-2.")
 
     # Regularisation and loss.
     layer_prepostprocess_dropout: float = fraction(
@@ -279,11 +325,25 @@ class HParams(Options):
         return self
 
     def _rules(self, name: str) -> Mapping[str, Any]:
-        return super()._rules(ALIASES.get(name, name))
+        return vars(self).get("_added", {}).get(name) or super()._rules(ALIASES.get(name, name))
+
+    @property
+    def shadowed(self) -> list[str]:
+        """The user's own hparams that have the name of a built-in one."""
+        return [name for name in self._added if name in self.__dataclass_fields__]
+
+    @property
+    def builtin(self) -> "HParams":
+        """As our own code must read them: one that is shadowed has its default."""
+        if not (names := self.shadowed):
+            return self
+        hparams, defaults = copy.copy(self), HParams()
+        hparams._added = {name: x for name, x in self._added.items() if name not in names}
+        return hparams.update(**{name: getattr(defaults, name) for name in names}).settled(names)
 
     def add_hparam(self, name: str, value: Any) -> None:
         """Declares a further hparam, for a user's own model or layer, of the type of `value`."""
-        if hasattr(self, name):
+        if name in self._added or (hasattr(self, name) and not _SHADOWABLE.fullmatch(name)):
             raise MeshformerError(f"the hparam {name!r} exists already. Assign to it instead.")
         if not isinstance(value, bool | int | float | str | list | dict):
             raise MeshformerError(
@@ -296,10 +356,10 @@ class HParams(Options):
         return {**super()._declared(), **self._added}
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> "HParams":
+    def from_values(cls, values: Mapping[str, Any], added: Iterable[str] = ()) -> "HParams":
         """The inverse of `values()`: names that are not declared here were added by a user."""
         hparams = cls()
-        known = hparams.names()
+        known = set(hparams.names()) - {x for x in added if _SHADOWABLE.fullmatch(x)}
         for name, value in values.items():
             if name in known:
                 setattr(hparams, name, value)
@@ -330,21 +390,6 @@ class HParams(Options):
         if self.moe_padding_takes_capacity and layers & {"moe", "hmoe", "moe_1d", "moe_2d"}:
             return self.max_length
         return self.compression_factor if "compressed_att" in layers else 1
-
-
-# The hparams that say what a model computes from its weights.
-ARCHITECTURE = [
-    name
-    for name in HParams().names()
-    if re.fullmatch(
-        r"""transformer_type | (en|de)coder_.* | d_(model|ff|kv) | num_(memory_)?heads | shared_.*
-        | scale_.* | activation | normalization | norm_epsilon | use_bias | position_encoding
-        | rope_theta | (relative|local)_attention_.* | extra_logit | vocab_divisor | moe_.*
-        | compression_factor""",
-        name,
-        re.VERBOSE,
-    )
-]
 
 
 def get_hparams(name: str, overrides: str = "") -> HParams:

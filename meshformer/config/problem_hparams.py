@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from meshformer.config.errors import MeshformerError
 
 MAX_VOCAB_SIZE = 2**24
+MAX_LABELS = 2000
 
 
 @dataclass

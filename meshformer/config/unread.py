@@ -18,7 +18,7 @@ _READ_BY_LAYERS = {
     "moe_.*": _EXPERTS,
     "moe_num_experts": {"moe", "moe_1d"},
     "moe_expert_[xy]|moe_capacity_factor_second_level": {"hmoe", "moe_2d"},
-    "local_attention_.*": {"local_att", "local_self_att"},
+    "local_attention_.*|rope_local_theta": {"local_att", "local_self_att"},
     "compression_factor": {"compressed_att"},
     "(.*_)?num_(memory_)?heads|(.*_)?shared_kv|d_kv|attention_dropout.*|extra_logit": _ATTENTION,
 }
@@ -35,7 +35,11 @@ _READ_IN_TRAINING = [
 _READ_BY_THE_MODEL: list[tuple[str, str, list[Any]]] = [
     ("encoder_.*", "transformer_type", ["encdec", "encoder"]),
     ("decoder_.*", "transformer_type", ["encdec", "decoder"]),
-    ("rope_theta", "position_encoding", ["rotary"]),
+    ("rope_.*", "position_encoding", ["rotary"]),
+    ("position_offset", "position_encoding", ["learned"]),
+    ("query_pre_attn_scalar", "scale_attention", [True]),
+    ("moe_top_k", "moe_dropless", [True]),
+    ("moe_(capacity|second|padding)_.*", "moe_dropless", [False]),
     ("relative_attention_.*", "position_encoding", ["relative"]),
     ("noising_.*", "decoder_type", ["denoising"]),
     ("moe_second_.*", "moe_gating", ["top_2"]),
@@ -72,6 +76,12 @@ def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
     layers = {layer for stack in stacks for layer in getattr(hparams, f"{stack}_layers")}
     # A user's own model or layer may read any of the model's hparams.
     is_ours = is_our_model and layers <= _LAYERS
+    if name.startswith("lora_") and name != "lora_rank" and not hparams.lora_rank:
+        return "lora_rank is 0"
+    if name == "frozen_dtype" and not (hparams.lora_rank or hparams.frozen_weights):
+        return "neither lora_rank nor frozen_weights is set"
+    if name.startswith("classifier_") and is_ours and not hparams.class_labels:
+        return "the model has no class_labels"
     if name.startswith("learning_rate") or (name == "hidden_size" and is_ours):
         if name in _read_by_the_schedule(hparams):
             return None
@@ -88,6 +98,7 @@ def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
 
 
 def warn_of_unread(hparams: HParams, model: str) -> None:
+    hparams = hparams.builtin
     for name in hparams.given:
         if reason := _why_unread(name, hparams, model in _MODELS):
             log.warning(f"{name} is set, and this run does not read it: {reason}.")

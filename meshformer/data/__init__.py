@@ -7,6 +7,7 @@ from meshformer.data.problem import DatasetSplit, Problem, Sample
 from meshformer.data.readers.download import Download
 from meshformer.data.readers.lines import read_lines, read_text
 from meshformer.data.spec import DataSpec
+from meshformer.data.store.labels import LabelSplit
 from meshformer.data.store.splits import (
     ExampleSplit,
     Mixture,
@@ -27,6 +28,7 @@ __all__ = [
     "DatasetSplit",
     "Download",
     "ExampleSplit",
+    "LabelSplit",
     "Mixture",
     "PairSplit",
     "PreparedData",

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 def _texts(source: TextSource) -> Iterator[Sequence[str]]:
     if source.kind == Kind.PAIRS:
         return source.pairs()
+    if source.kind == Kind.LABELS:
+        return ([text] for text, _ in source.pairs())
     if source.kind == Kind.TEXT:
         return ([segment] for document in source.documents() for segment in document)
     return (

@@ -13,6 +13,7 @@ from meshformer.data.readers.own_files import READING, OwnFiles
 from meshformer.data.spec import DataSpec
 from meshformer.data.store import preview, versions
 from meshformer.data.store.cache import digest, make_once
+from meshformer.data.store.labels import LabelSplit
 from meshformer.data.store.source import TextSource
 from meshformer.data.store.splits import (
     HOLD_OUT_PERIOD,
@@ -40,7 +41,10 @@ class PreparedData:
 
     @property
     def has_inputs(self) -> bool:
-        return type(parts_of(self.train)[0]) is PairSplit
+        first = parts_of(self.train)[0]
+        if isinstance(first, LabelSplit):
+            return first.source.problem.has_inputs
+        return type(first) is PairSplit
 
     @property
     def fingerprint(self) -> str:
@@ -144,12 +148,8 @@ class _Opener:
         index = read_index(folder)
         split = open_split(folder, index, source, self._vocabulary)
         if not len(split) and (for_training or isinstance(source.problem, OwnFiles)):
-            what = {Kind.PAIRS: "complete pair", Kind.EXAMPLES: "complete example"}.get(
-                index["kind"]
-            )
-            raise MeshformerError(
-                f"{split.name} is empty: it holds no {what or 'text'}. Check its contents."
-            )
+            what = "text" if index["kind"] == Kind.TEXT else f"complete {index['kind'].value[:-1]}"
+            raise MeshformerError(f"{split.name} is empty: it holds no {what}. Check its contents.")
         if for_training:
             unit = "documents" if index["kind"] == Kind.TEXT else index["kind"].value
             count = len(split) if isinstance(split, PairSplit) else index["sequences"]
@@ -186,7 +186,7 @@ class _Opener:
             return split, split
         which = f"the last {100 / HOLD_OUT_PERIOD:g}% of the text"
         if isinstance(split, PairSplit):
-            unit = "example" if isinstance(split, ExampleSplit) else "pair"
+            unit = {ExampleSplit: "example", LabelSplit: "text"}.get(type(split), "pair")
             which = f"one {unit} in {min(HOLD_OUT_PERIOD, len(split))}"
         logger.info("There is no evaluation data, so %s is held out.", which)
         return parts

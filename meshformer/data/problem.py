@@ -31,12 +31,12 @@ class Kind(str, enum.Enum):
     TEXT = "text"
     PAIRS = "pairs"
     EXAMPLES = "examples"
+    LABELS = "labelled texts"
 
     @property
     def contents(self) -> str:
-        return {"text": "documents", "examples": "prompts or conversations"}.get(
-            self.value, "pairs"
-        )
+        names = {"text": "documents", "examples": "prompts or conversations"}
+        return names.get(self.value, self.value)
 
 
 class Problem:

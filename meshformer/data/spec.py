@@ -23,7 +23,13 @@ from meshformer.data.vocabularies.kinds import check_vocabulary_spec, is_path
 _FILES = ("train_data", "train_targets", "eval_data", "eval_targets")
 _PATHS = (*_FILES, "data_dir", "tmp_dir")
 _PAIR_FLAGS = ("train_targets", "eval_targets", "input_column", "input_template")
-_FIELD_FLAGS = ("input_column", "target_column", "input_template", "target_template")
+_FIELD_FLAGS = (
+    "input_column",
+    "target_column",
+    "input_template",
+    "target_template",
+    "label_column",
+)
 CHOICES = {"train_on": ("answers", "all"), "special_tokens": ("text", "parse")}
 
 
@@ -47,6 +53,7 @@ class DataSpec:
     data_weights: str | None = None
     train_on: str | None = None
     special_tokens: str | None = None
+    label_column: str | None = None
 
     def __post_init__(self) -> None:
         # Python callers pass paths and column numbers, and scripts pass empty flags.
@@ -117,6 +124,8 @@ class DataSpec:
             names = f"{side}_column", f"{side}_template"
             if flags.train_targets or any(getattr(flags, name) for name in names):
                 fields.update(dict.fromkeys(names))
+        if flags.train_targets or flags.target_column or flags.target_template:
+            fields.update(label_column=None)
         if flags.eval_data:
             fields.update(eval_targets=None)
         named = [(flags.to_json()[n], self.to_json()[n]) for n in ("train_data", "eval_data")]
@@ -200,6 +209,12 @@ class DataSpec:
             if getattr(self, f"{side}_column") and getattr(self, f"{side}_template"):
                 raise MeshformerError(
                     f"--{side}_column and --{side}_template are both given. Keep one."
+                )
+        for flag in ("target_column", "target_template", "train_on") if self.label_column else ():
+            if getattr(self, flag):
+                raise MeshformerError(
+                    f"--{flag} cannot go with --label_column. A classifier's text is named by "
+                    "--input_column or --input_template."
                 )
         if self.train_on == "all" and has_inputs and self.has_inputs is not False:
             raise MeshformerError(

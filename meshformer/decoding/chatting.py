@@ -64,7 +64,7 @@ def answer(
     listener = Listener(ends, (lambda ids: show(text(ids).rstrip("\ufffd"))) if on_text else None)
     options = options.copy().update(max_new_tokens=wanted)
     ((best, *_),) = generator.search(
-        [prompt], vocabulary, options, None, collections.Counter(), listener
+        [prompt], vocabulary, options, None, collections.Counter(), listener, are_whole=True
     )
     show(text(best.ids))
     return text(best.ids)

@@ -15,6 +15,7 @@ from meshformer.config.hparams import HParams
 from meshformer.data import Vocabulary
 from meshformer.data.vocabularies.findings import Findings
 from meshformer.decoding.options import DecodeOptions
+from meshformer.decoding.prompts import continuation, id_row, split_start, with_ends
 from meshformer.decoding.search import Hypothesis, Listener, beam_search, sample
 from meshformer.decoding.session import Sampler, Session, decoder_of
 from meshformer.program import Executor
@@ -46,12 +47,6 @@ def _naming_the_batch(lines: int, beams: int) -> Iterator[None]:
             f"beam{'s' * (beams > 1)} each. Lower beam_size, batch_size or max_new_tokens in "
             "--decode_hparams, or split the model over more devices."
         ) from error
-
-
-def _with_ends(ids: list[int], vocabulary: Vocabulary) -> list[int]:
-    """An encoder's input, as training data has it."""
-    prefix = list(vocabulary.prefix or ())
-    return [*prefix * (ids[:1] != prefix[:1]), *ids, vocabulary.eos_id]
 
 
 class _Line(NamedTuple):
@@ -104,7 +99,9 @@ class Generator:
             if not settings.return_beams:
                 return [beams[0] for beams in outputs], [beams[0] for beams in scores]
             return outputs, scores
-        ids = [self._ids(number, row) for number, row in enumerate(rows)]
+        model = decoder_of(self._source)
+        size, pad_id = model.problem.vocab_size[model.sides[0]], model.problem.pad_id
+        ids = [id_row(row, f"inputs[{number}]", size, pad_id) for number, row in enumerate(rows)]
         return self._arrays(self.search(ids, vocabulary, settings, None, seen), settings)
 
     def texts(
@@ -125,42 +122,15 @@ class Generator:
         found.warn("the inputs" if translates else "the prompts", "special_tokens=parse")
         if translates:
             rows = [
-                _with_ends(row, vocabulary) if line.strip() else []
+                with_ends(row, vocabulary) if line.strip() else []
                 for row, line in zip(rows, lines, strict=True)
             ]
-        ends = self.stop_ids
-        spell = vocabulary.spell if parse else vocabulary.decode
-
-        def text(prompt: list[int], ids: list[int]) -> str:
-            ids = [i for i in ids if i not in ends and i != vocabulary.pad_id]
-            # Some tokenizers drop the space before a first word, so it is decoded in its place.
-            before, whole = spell(prompt), spell(prompt + ids)
-            return whole[len(before) :] if whole.startswith(before) else spell(ids)
-
-        results = self.search(rows, vocabulary, options, on_progress, seen)
+        results, ends = self.search(rows, vocabulary, options, on_progress, seen), self.stop_ids
+        prompts = [[] if translates else row for row in rows]
         return [
-            [(text([] if translates else row, beam.ids), beam.score) for beam in beams]
-            for row, beams in zip(rows, results, strict=True)
+            [(continuation(prompt, x.ids, vocabulary, ends, parse), x.score) for x in beams]
+            for prompt, beams in zip(prompts, results, strict=True)
         ]
-
-    def _ids(self, number: int, row: Any) -> list[int]:
-        """A row without its padding."""
-        model = decoder_of(self._source)
-        size = model.problem.vocab_size[model.sides[0]]
-        array = np.asarray(row)
-        array = array[:, 0, 0] if array.shape[1:] == (1, 1) else array
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise MeshformerError(
-                f"inputs must be strings, or rows of integer ids, and inputs[{number}] is {row!r}."
-            )
-        ids = array.tolist()
-        if bad := [i for i in ids if not 0 <= i < size]:
-            raise MeshformerError(
-                f"inputs[{number}] holds {bad[0]}, outside the vocabulary of {size} ids."
-            )
-        while ids and ids[-1] == model.problem.pad_id:
-            ids.pop()
-        return ids
 
     def _arrays(self, results: list[list[Hypothesis]], options: DecodeOptions) -> tuple[Any, Any]:
         problem = decoder_of(self._source).problem
@@ -174,7 +144,7 @@ class Generator:
         return (ids, scores) if options.return_beams else (ids[:, 0], scores[:, 0])
 
     def _fitted(
-        self, number: int, ids: list[int], translates: bool, options: DecodeOptions
+        self, ids: list[int], translates: bool, options: DecodeOptions
     ) -> tuple[list[int], int]:
         """A row cut to fit `max_length`, and the limit of its output."""
         hparams, length = self._hparams, len(ids)
@@ -187,11 +157,6 @@ class Generator:
             wanted = wanted or options.extra_length or hparams.decode_extra_length
             ids = ids if length < room else ids[length - room + min(wanted, math.ceil(room / 2)) :]
             limit = min(room - len(ids), wanted)
-        if len(ids) < length:
-            log.warning(
-                f"line {number} has {length} tokens, and max_length is {room}: only its "
-                f"{'first' if translates else 'last'} {len(ids)} are read."
-            )
         return ids, limit
 
     def search(
@@ -202,12 +167,14 @@ class Generator:
         on_progress: Callable[[int], None] | None,
         seen: collections.Counter[int],
         listener: Listener | None = None,
+        *,
+        are_whole: bool = False,
+        warns: bool = True,
     ) -> list[list[Hypothesis]]:
-        """With a `listener`, rows are whole prompts, to which no start id is added."""
+        """If prompts `are_whole`, no start id is added. It `warns` of what is cut."""
         model = decoder_of(self._source)
         temperature = options.temperature(self._hparams)
         sampler = Sampler(temperature, options.top_k, options.top_p, options.write_beam_scores)
-        prefix = () if model.has_encoder or not vocabulary else vocabulary.prefix or ()
         lines, first = [], seen.total() + 1
         for number, row in enumerate(rows, first):
             # Seeded by content, so a line's place does not matter; its repeats still differ.
@@ -215,13 +182,16 @@ class Generator:
             seen[key] += 1
             random = np.random.default_rng([options.seed % 2**64, key, seen[key]])
             start: list[int] = []
-            if listener or (prefix and row[:1] == [prefix[0]]):
+            if not model.has_encoder and are_whole:
                 start, row = row[:1], row[1:]
-            elif prefix:
-                start, row = [prefix[0]], [*prefix[1:], *row]
-            elif not model.has_encoder and (model.problem.adds_start or not row):
-                start = [model.problem.start_id]
-            ids, limit = self._fitted(number, row, model.has_encoder, options)
+            elif not model.has_encoder:
+                start, row = split_start(row, model.problem, vocabulary)
+            ids, limit = self._fitted(row, model.has_encoder, options)
+            if warns and len(ids) < len(row):
+                log.warning(
+                    f"line {number} has {len(row)} tokens, and max_length is {self.max_length}: "
+                    f"only its {'first' if model.has_encoder else 'last'} {len(ids)} are read."
+                )
             lines.append(_Line([*start, *ids], limit, random))
 
         size = lines_in_a_batch(self._source.shapes, options, len(lines))
@@ -237,7 +207,8 @@ class Generator:
                 results[index] = beams
             if on_progress:
                 on_progress(len(indices))
-        self._warn_of_cuts(lines, results, first)
+        if warns:
+            self._warn_of_cuts(lines, results, first)
         return results
 
     def _warn_of_cuts(

@@ -30,7 +30,7 @@ class DecodeOptions(Options):
         0, "Lines decoded together; 0 for up to 32, or 256 beams.", low=0, high=2**16
     )
     return_beams: bool = option(False, "Give all beams, the best first.")
-    write_beam_scores: bool = option(False, "On the command line, put a score after each output.")
+    write_beam_scores: bool = option(False, "Give each output's score with it.")
 
     @property
     def asks_to_sample(self) -> bool:

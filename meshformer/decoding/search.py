@@ -23,10 +23,14 @@ class Hypothesis(NamedTuple):
 
 
 class Listener(NamedTuple):
-    """The ids that end an output, and who is told the first line's tokens as they come."""
+    """The ids that end an output, and who is told the first line's tokens as they come.
+
+    `is_enough` is asked of each output every few tokens, and may end it too.
+    """
 
     ends: Sequence[int]
     on_tokens: Callable[[list[int]], None] | None = None
+    is_enough: Callable[[list[int]], bool] | None = None
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -52,7 +56,8 @@ def sample(
     """Greedy at temperature 0. A score is the output's log probability, at temperature 1."""
     outputs: list[list[int]] = [[] for _ in limits]
     remaining, totals = np.array(limits), np.zeros(len(limits))
-    ends, turns = listener.ends, _STREAMED_TURNS if listener.on_tokens else TURNS
+    ends, is_enough = listener.ends, listener.is_enough
+    turns = _STREAMED_TURNS if listener.on_tokens or is_enough else TURNS
     while remaining.any():
         uniform = np.zeros((len(limits), turns))
         for row in (open_rows := np.flatnonzero(remaining).tolist()):
@@ -63,7 +68,8 @@ def sample(
             end = next((place + 1 for place, token in enumerate(ids) if token in ends), None)
             outputs[row] += ids[:end]
             totals[row] += scores[row, : len(ids[:end])].sum(dtype=float)
-            remaining[row] = 0 if end else remaining[row] - len(ids)
+            is_over = end or (is_enough and is_enough(outputs[row]))
+            remaining[row] = 0 if is_over else remaining[row] - len(ids)
         if listener.on_tokens:
             listener.on_tokens(outputs[0])
     return [

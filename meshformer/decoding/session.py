@@ -41,6 +41,10 @@ def decoder_of(source: ProgramSource) -> TokenFormat:
     model = source.batch_format(ModeKeys.PREDICT)
     if not isinstance(model, TokenFormat) or not model.has_decoder:
         raise MeshformerError("this model has no decoder, so it cannot generate. Use predict.")
+    if model.has_task_head:
+        raise MeshformerError(
+            "this model has a task's head, so it cannot generate. Use classify or predict."
+        )
     return model
 
 

@@ -7,7 +7,14 @@ from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
 from meshformer.config.options import assignments
 from meshformer.data import Vocabulary, make_vocabulary
-from meshformer.interop.huggingface.files import CONFIG_FILE, fetch, is_hub_name
+from meshformer.interop.huggingface.files import (
+    ADAPTER_CONFIG,
+    CONFIG_FILE,
+    fetch,
+    is_hub_name,
+    is_model_folder,
+)
+from meshformer.interop.huggingface.peft_source import PeftSource
 from meshformer.interop.huggingface.source import HuggingFaceSource
 from meshformer.interop.mesh_at_hand import mesh_at_hand
 from meshformer.interop.source import RunSource, WeightSource
@@ -17,8 +24,15 @@ if TYPE_CHECKING:
     from meshformer.models.base import MtfModel
 
 
-def open_source(source: str | Path, step: int | None = None) -> WeightSource:
+def open_source(source: str | Path, step: int | str | None = None) -> WeightSource:
     folder = RunFolder(source)
+    if isinstance(step, str):
+        if step != "best":
+            raise MeshformerError(f'a step is a number or "best", not {step!r}.')
+        if (step := folder.checkpoints.best_step()) is None:
+            raise MeshformerError(
+                f"{source} has no checkpoint that was evaluated, so none is best."
+            )
     own_steps = folder.checkpoints.steps()
     if folder.began_in_t2t and not (own_steps and step in (None, *own_steps)):
         from meshformer.interop.t2t import T2TSource
@@ -26,7 +40,7 @@ def open_source(source: str | Path, step: int | None = None) -> WeightSource:
         return T2TSource(folder.path, step)
     if folder.exists():
         return RunSource(folder.path, step)
-    is_local = (folder.path / CONFIG_FILE).is_file()
+    is_local = is_model_folder(folder.path)
     if not is_local and not is_hub_name(str(source)):
         raise MeshformerError(
             f"{source} is not a run's folder: it has no hparams.json. Nor is it a Hugging Face "
@@ -34,7 +48,9 @@ def open_source(source: str | Path, step: int | None = None) -> WeightSource:
         )
     if step is not None:
         raise MeshformerError(f"{source} is a Hugging Face model, which has no step to choose.")
-    return HuggingFaceSource(folder.path if is_local else fetch(str(source)), str(source))
+    path = folder.path if is_local else fetch(str(source))
+    kind = PeftSource if (path / ADAPTER_CONFIG).is_file() else HuggingFaceSource
+    return kind(path, str(source))
 
 
 def load(
@@ -43,16 +59,17 @@ def load(
     *,
     vocab_size: int | None = None,
     vocab: Vocabulary | str | Path | None = None,
-    step: int | None = None,
+    step: int | str | None = None,
     model: "type[MtfModel] | str | None" = None,
     weights_only: bool = False,
 ) -> Trainer:
     """Opens a model on the mesh that the overrides in `hparams` give it.
 
-    `source` is a run's folder, an output folder of Tensor2Tensor, or a Hugging Face folder or hub
-    name. Where it holds no vocabulary, `vocab` (as --vocab) or `vocab_size` can tell what it was.
-    It takes the checkpoint of `step`, or else the newest that is whole. `model` is for a class
-    that is not registered. `weights_only` saves the memory of the optimizer's state.
+    `source` is a run's folder, an output folder of Tensor2Tensor, or a Hugging Face model or LoRA
+    adapter, by its folder or its hub name. Where it holds no vocabulary, `vocab` (as --vocab) or
+    `vocab_size` can tell what it was. It takes the checkpoint of `step`, which may be "best", or
+    else the newest that is whole. Another `model` takes the weights that match, and its trainer's
+    `loading_info` lists them. `weights_only` saves the memory of the optimizer's state.
     """
     opened = open_source(source, step)
     if vocab is not None:

@@ -62,7 +62,7 @@ class _Exporter:
 
     def _checked(self, side: str, ids: tf.Tensor) -> dict[str, tf.Tensor]:
         """Ids and their mask, padded to max_length."""
-        size, pad_id = self._problem.vocab_size[side], self._problem.pad_id
+        size, pad_id = self._problem.vocab_size.get(side, self._size), self._problem.pad_id
         room = self._length - tf.shape(ids)[1]
         checks = [
             tf.debugging.assert_non_negative(room, f"rows may have at most {self._length} ids"),
@@ -75,7 +75,8 @@ class _Exporter:
         return {side: filled, f"{side}_mask": tf.cast(real, tf.int32)}
 
     def logits(self) -> Any:
-        sides = self._model.sides
+        model = self._model
+        sides = ["inputs"] if model.has_task_head else model.sides
         widths = {side + suffix: self._length for side in sides for suffix in ("", "_mask")}
         forward = self._traced(Step("predict"), widths)
 
@@ -84,17 +85,20 @@ class _Exporter:
             for side, ids in zip(sides, given * len(sides), strict=False):
                 features |= self._checked(side, ids)
             length = tf.shape(given[-1])[1]
+            kept: Any = np.s_[0, :length, : self._size]
+            if model.has_task_head:
+                kept = np.s_[0, :length] if "targets" in model.sequence_features else 0
             return tf.map_fn(
-                lambda row: forward(**row)[0][0, :length, : self._size],
+                lambda row: forward(**row)[0][kept],
                 features,
                 parallel_iterations=1,
                 fn_output_signature=tf.float32,
             )
 
-        if not self._model.has_encoder:
-            return _function(lambda targets: logits(targets), _ROWS)
-        if not self._model.has_decoder:
+        if model.has_task_head or not model.has_decoder:
             return _function(lambda inputs: logits(inputs), _ROWS)
+        if not model.has_encoder:
+            return _function(lambda targets: logits(targets), _ROWS)
         return _function(lambda inputs, targets: logits(inputs, targets), _ROWS, _ROWS)
 
     def _decoding_steps(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -178,7 +182,12 @@ def export_saved_model(trainer: Trainer, folder: Path) -> None:
         exporter, root = _Exporter(trainer), tf.Module()
         root.logits = exporter.logits()
         signatures = {"serving_default": _signature(root.logits, "logits")}
-        if transformer_of(trainer).has_decoder and hparams.decoder_type == "autoregressive":
+        model = transformer_of(trainer)
+        if (
+            model.has_decoder
+            and not model.has_task_head
+            and hparams.decoder_type == "autoregressive"
+        ):
             root.greedy = exporter.greedy()
             signatures["greedy"] = _signature(root.greedy, "outputs")
         root.stored = list(exporter.variables.values())

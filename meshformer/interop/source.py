@@ -2,20 +2,30 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from meshformer.checkpoint.matching import Match
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
-from meshformer.checkpoint.snapshot import Snapshot
+from meshformer.checkpoint.snapshot import Shapes, Snapshot
+from meshformer.config.architecture import ADAPTERS, ARCHITECTURE
 from meshformer.config.errors import MeshformerError
-from meshformer.config.hparams import ARCHITECTURE, HParams
+from meshformer.config.fine_tuning import is_adapter
+from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.data import DataSpec, Vocabulary, given_vocabulary, load_vocabulary
 from meshformer.program.stored import Precompiled
 from meshformer.program.token_format import TokenFormat
-from meshformer.training.restoring import naming_changes, restore, restore_newest
+from meshformer.training.restoring import (
+    naming_changes,
+    restore,
+    restore_newest,
+    use_newest,
+    weight_shapes,
+)
 from meshformer.training.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -29,6 +39,10 @@ def transformer_of(trainer: Trainer) -> TokenFormat:
     if not isinstance(model, TokenFormat):
         raise MeshformerError(f"only a transformer can be exported, not {trainer.settings.model}.")
     return model
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
 
 
 class WeightSource:
@@ -56,6 +70,12 @@ class WeightSource:
         if problem:
             ids = vocabulary.special_ids()
             self.settings.hparams.problem_hparams = dataclasses.replace(problem, **ids)
+        if (origin := self.settings.origin) and (
+            not self.vocabulary or self.vocabulary.fingerprint != vocabulary.fingerprint
+        ):
+            # The other files describe the tokenizer that this one replaces.
+            files = {name: x for name, x in origin.files.items() if name == "config.json"}
+            self.settings.origin = dataclasses.replace(origin, files=files)
         self.vocabulary = vocabulary
 
     def with_vocabulary_of(self, data: DataSpec) -> "WeightSource":
@@ -74,9 +94,25 @@ class WeightSource:
         """The hparams to train with, where the user names a set."""
         return named.update(problem_hparams=self.settings.hparams.problem_hparams)
 
+    def _restore(self, trainer: Trainer, weights_only: bool, match: Match) -> None:
+        raise NotImplementedError
+
+    def read_with(self, use: Callable[[Snapshot], None], wanted: Shapes) -> None:
+        """Calls `use` on its tensors, under our names, for a model with the `wanted` weights."""
+        raise NotImplementedError
+
     def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
         """Sets the weights and the step; unless `weights_only`, the optimizer's state too."""
-        raise NotImplementedError
+        is_same = trainer.settings.model == self.settings.model
+        with naming_changes(self.settings.hparams, trainer.hparams):
+            self._restore(trainer, weights_only, Match.NEW_TASK if is_same else Match.NEW_MODEL)
+        info = trainer.loading_info
+        assert info
+        if new := [name for name in info.new if not is_adapter(name)]:
+            log.warning(f"{self.name} lacks these weights, which start untrained: {_listed(new)}.")
+        if info.unused:
+            level = logging.WARNING if new else logging.INFO
+            log.log(level, f"These weights of {self.name} are not used: {_listed(info.unused)}.")
 
     def trainer(
         self,
@@ -96,28 +132,36 @@ class WeightSource:
             pads_batches=True,
         )
         features = settings.features.items()
+        if not (features or trainer.engine.feeder.model):
+            raise MeshformerError(
+                f"{trainer.settings.model} has no weights until it has seen a batch, so none can "
+                "be loaded. Give it an example_batch method, or derive it from mf.MtfTransformer."
+            )
         trainer.build({name: np.zeros([1, *shape], dtype) for name, (shape, dtype) in features})
-        trainer.settings = dataclasses.replace(settings, hparams=trainer.hparams)
+        name = trainer.settings.model
+        trainer.settings = dataclasses.replace(settings, hparams=trainer.hparams, model=name)
         return trainer
 
 
 class ForeignSource(WeightSource):
     """Another program's model, which no set of ours describes."""
 
-    def snapshot(self, trainer: Trainer) -> Snapshot:
-        """Its tensors, under our names."""
+    def snapshot(self, wanted: Shapes) -> Snapshot:
         raise NotImplementedError
 
-    def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
-        with naming_changes(self.settings.hparams, trainer.hparams):
-            restore(trainer.engine, self.snapshot(trainer), weights_only)
+    def read_with(self, use: Callable[[Snapshot], None], wanted: Shapes) -> None:
+        use(self.snapshot(wanted))
+
+    def _restore(self, trainer: Trainer, weights_only: bool, match: Match) -> None:
+        restore(trainer.engine, self.snapshot(weight_shapes(trainer.engine)), weights_only, match)
 
     def hparams_from(self, named: HParams) -> HParams:
         own = self.settings.hparams
         if own.position_encoding == "learned":
             named.max_length = own.max_length
-        named.update(**{name: getattr(own, name) for name in ARCHITECTURE})
-        return super().hparams_from(named.settled(ARCHITECTURE))
+        names = {*ARCHITECTURE, *ADAPTERS * bool(own.lora_rank)} - {*named.shadowed}
+        named.update(**{name: getattr(own, name) for name in names})
+        return super().hparams_from(named.settled(names))
 
 
 class RunSource(WeightSource):
@@ -129,6 +173,8 @@ class RunSource(WeightSource):
         self.settings = self._folder.read_settings()
         self.vocabulary = load_vocabulary(self._folder.path)
 
-    def restore(self, trainer: Trainer, weights_only: bool = False) -> None:
-        with naming_changes(self.settings.hparams, trainer.hparams):
-            restore_newest(trainer.engine, self._folder.checkpoints, self._step, weights_only)
+    def _restore(self, trainer: Trainer, weights_only: bool, match: Match) -> None:
+        restore_newest(trainer.engine, self._folder.checkpoints, self._step, weights_only, match)
+
+    def read_with(self, use: Callable[[Snapshot], None], wanted: Shapes) -> None:
+        use_newest(self._folder.checkpoints, self._step, use)

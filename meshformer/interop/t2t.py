@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from meshformer.checkpoint.run_folder import RunSettings
-from meshformer.checkpoint.snapshot import Snapshot
+from meshformer.checkpoint.snapshot import Shapes, Snapshot
 from meshformer.compat import tf
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
@@ -21,7 +21,6 @@ from meshformer.config.roles import Role
 from meshformer.data import Vocabulary
 from meshformer.data.t2t.vocabulary import SubwordVocabulary
 from meshformer.interop.source import ForeignSource
-from meshformer.training.trainer import Trainer
 
 # What that model reads. Its hparams.json has many more, and some are named as ours are.
 _READ = re.compile(
@@ -164,7 +163,7 @@ class T2TSource(ForeignSource):
         with self._reading():
             return self._reader.get_tensor(name)
 
-    def snapshot(self, trainer: Trainer) -> Snapshot:
+    def snapshot(self, wanted: Shapes) -> Snapshot:
         roles = {
             name: Role.OPTIMIZER_SLOT if _SLOT.search(name) else Role.WEIGHT
             for name in self._shapes

@@ -7,6 +7,7 @@ from meshformer.compat import mtf, tf, tf1
 from meshformer.config.errors import MeshformerError
 from meshformer.config.registry import LAYERS
 from meshformer.layers.context import Context, repeatable
+from meshformer.layers.lora import adapted
 from meshformer.layers.noise import shared_dims
 from meshformer.layers.pooling import Runs
 from meshformer.layers.weights import weight
@@ -66,22 +67,28 @@ class Projections:
         kernel = _as_matrix(kernel, [d_model, part, heads, d_kv])
         y = ops.contract(x, kernel, [*batch, length, part, heads, d_kv])
         y = ops.add_bias(y, self._bias(parts, [part, heads, d_kv]))
-        return ops.unstack(ops.transpose(y, [part, *batch, heads, length, d_kv]))
+        if parts == "qkv":
+            y = adapted(y, x, parts, [d_model], self._context)
+        ys = ops.unstack(ops.transpose(y, [part, *batch, heads, length, d_kv]))
+        pairs = zip(ys, parts, strict=True)
+        return [adapted(y, x, name, [d_model], self._context) for y, name in pairs]
 
-    def output(self, y: mtf.Tensor) -> mtf.Tensor:
-        *batch, heads, length, d_kv = y.shape.dims
+    def output(self, x: mtf.Tensor) -> mtf.Tensor:
+        *batch, heads, length, d_kv = x.shape.dims
         d_model = self._context.dims.d_model
-        y = ops.transpose(y, [*batch, length, heads, d_kv])
+        x = ops.transpose(x, [*batch, length, heads, d_kv])
         y = ops.contract(
-            y, _as_matrix(self._output, [heads, d_kv, d_model]), [*batch, length, d_model]
+            x, _as_matrix(self._output, [heads, d_kv, d_model]), [*batch, length, d_model]
         )
+        y = adapted(y, x, "o", [heads, d_kv], self._context)
         return ops.add_bias(y, self._bias("o", [d_model]))
 
     def _bias(self, parts: str, dims: list[mtf.Dimension]) -> mtf.Tensor | None:
-        context = self._context
-        if not context.hparams.use_bias:
+        hparams = self._context.hparams.builtin
+        biased = "qkvo" if hparams.use_bias else hparams.attention_bias.replace("none", "")
+        if parts not in biased:
             return None
-        return weight(context.mesh, f"{parts}_bias", dims, Constant(0.0))
+        return weight(self._context.mesh, f"{parts}_bias", dims, Constant(0.0))
 
 
 def attend(
@@ -95,7 +102,7 @@ def attend(
     hparams, (heads, length, d_kv) = context.hparams, q.shape[-3:]
     k, v = memory[0], memory[-1]
     if hparams.scale_attention:
-        q *= d_kv.size**-0.5
+        q *= (hparams.builtin.query_pre_attn_scalar or d_kv.size) ** -0.5
     if hparams.extra_logit:
         one = mtf.constant(q.mesh, 1, dtype=tf.int32)
         zero_keys = one if conditions.zero_keys is None else conditions.zero_keys + 1
@@ -122,15 +129,22 @@ def attend(
 
 
 def _queries_and_memory(
-    x: mtf.Tensor, projections: Projections, context: Context
+    x: mtf.Tensor, projections: Projections, context: Context, is_local: bool = False
 ) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
+    hparams, rotary = context.hparams.builtin, context.rotary
+    if is_local and context.local_rotary:
+        rotary = context.local_rotary
+
+    def placed(x: mtf.Tensor, name: str) -> mtf.Tensor:
+        if hparams.qk_norm:
+            scale = weight(x.mesh, f"{name}_norm_scale", [context.dims.d_kv], Constant(1.0))
+            x = ops.rms_norm(x, scale, hparams.norm_epsilon)
+        return ops.rotate(x, *rotary) if rotary else x
+
     q, *memory = projections.project(x, "q" + projections.memory_parts)
-    if context.rotary:
+    if rotary or hparams.qk_norm:
         # Shared keys are turned, but as values they stay as they are.
-        q, memory = (
-            ops.rotate(q, *context.rotary),
-            [ops.rotate(memory[0], *context.rotary), memory[-1]],
-        )
+        q, memory = placed(q, "q"), [placed(memory[0], "k"), memory[-1]]
     if context.cache:
         memory = [context.cache.extend(name, x) for name, x in zip("kv", memory, strict=False)]
     return q, memory
@@ -140,7 +154,7 @@ def _self_attention(
     x: mtf.Tensor, context: Context, window: int | None = None, zero_keys: mtf.Tensor | None = None
 ) -> mtf.Tensor:
     projections = Projections(context)
-    q, memory = _queries_and_memory(x, projections, context)
+    q, memory = _queries_and_memory(x, projections, context, is_local=window is not None)
     conditions = ops.Conditions(
         bias=context.relative_bias,
         query_segment=context.tokens.segment,

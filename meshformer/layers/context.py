@@ -64,6 +64,7 @@ class Tokens:
     real: mtf.Tensor
     segment: mtf.Tensor | None = None
     key_segment: mtf.Tensor | None = None
+    type_ids: mtf.Tensor | None = None
 
 
 @dataclass
@@ -85,6 +86,7 @@ class Context:
     # What `layers.positions` prepares once for all the attention layers of the stack.
     rotary: list[mtf.Tensor] | None = None
     relative_bias: mtf.Tensor | None = None
+    local_rotary: list[mtf.Tensor] | None = None
 
     @property
     def mesh(self) -> mtf.Mesh:

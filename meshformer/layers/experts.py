@@ -50,7 +50,9 @@ def _groups(context: Context, experts: int, least: int = 1) -> ops.Groups | None
             "which are dropped. Lower num_microbatches or moe_group_size, or set "
             "moe_padding_takes_capacity=false."
         )
-    factor = float(_setting(context, "capacity_factor"))
+    factor = (
+        experts if hparams.builtin.moe_dropless else float(_setting(context, "capacity_factor"))
+    )
     return ops.Groups(size, stride, _capacity(size, factor, experts, least))
 
 
@@ -62,7 +64,7 @@ def _competing(context: Context) -> mtf.Tensor:
 def _standing(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
     """1 for a choice that stands and 0 for one that does not, by the policy for second choices."""
     policy, threshold = _setting(context, "second_policy"), _setting(context, "second_threshold")
-    inputs = [gates]
+    policy, inputs = "all" if context.hparams.builtin.moe_dropless else policy, [gates]
     if policy == "random" and context.training:
         varied = gates.shape.dims[len(context.dims.batch) :]
         inputs.append(ops.uniform(context.noise.row_seeds, context.noise.salt(), varied))
@@ -87,7 +89,8 @@ def _route(
     """Chooses among the last dimension of `logits`; with `outer`, within each of its choices."""
     hparams, experts = context.hparams, [logits.shape[-1]]
     width = experts[0].size
-    count = min(width, 2 if hparams.moe_gating == "top_2" else 1)
+    is_dropless, count = hparams.builtin.moe_dropless, 2 if hparams.moe_gating == "top_2" else 1
+    count = min(width, (is_dropless and hparams.builtin.moe_top_k) or count)
     choice = mtf.Dimension("inner_choice" if outer else "choice", count)
     probabilities, gates, choices = ops.choose(logits, choice)
     standing = _standing(gates, context)

@@ -4,6 +4,7 @@ from meshformer import ops
 from meshformer.compat import mtf, tf1
 from meshformer.config.registry import LAYERS
 from meshformer.layers.context import Context, repeatable
+from meshformer.layers.lora import adapted
 
 GATES = {"swiglu": "swish", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
@@ -13,8 +14,12 @@ GATES = {"swiglu": "swish", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 def drd(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """[batch..., length, d_model] to the same, through d_ff: "dense, relu, dense"."""
     activation, d_model, d_ff = context.hparams.activation, context.dims.d_model, context.dims.d_ff
+
+    def project(x: mtf.Tensor, reduced: mtf.Dimension, new: mtf.Dimension, name: str) -> mtf.Tensor:
+        return adapted(context.dense(x, reduced, new, name), x, name, [reduced], context)
+
     with tf1.variable_scope("dense_relu_dense"):
-        hidden = context.dense(x, d_model, d_ff, "wi")
-        linear = context.dense(x, d_model, d_ff, "wi_linear") if activation in GATES else None
+        hidden = project(x, d_model, d_ff, "wi")
+        linear = project(x, d_model, d_ff, "wi_linear") if activation in GATES else None
         hidden = ops.activate(GATES.get(activation, activation), hidden, linear)
-        return context.dense(context.dropout(hidden, "relu_dropout"), d_ff, d_model, "wo")
+        return project(context.dropout(hidden, "relu_dropout"), d_ff, d_model, "wo")

@@ -1,5 +1,7 @@
 """Position encodings that act inside attention: rotary, and T5's relative bias."""
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,11 +37,14 @@ def relative_buckets(buckets: int, reach: int, causal: bool) -> NDArray[np.int32
 
 
 def prepare_positions(context: Context) -> None:
-    hparams, dims = context.hparams, context.dims
+    hparams, dims = context.hparams.builtin, context.dims
     if hparams.position_encoding == "rotary":
         if dims.d_kv.size % 2:
             raise MeshformerError(f"rotary positions need an even d_kv, and it is {hparams.d_kv}.")
-        context.rotary = ops.rotary_tables(context.tokens.position, dims.d_kv, hparams.rope_theta)
+        tables = functools.partial(ops.rotary_tables, context.tokens.position, dims.d_kv)
+        context.rotary = tables(hparams.rope_theta, hparams.rope_scaling)
+        if hparams.rope_local_theta:
+            context.local_rotary = tables(hparams.rope_local_theta)
     elif hparams.position_encoding == "relative":
         buckets = mtf.Dimension("buckets", hparams.relative_attention_num_buckets)
         table = context.weight("relative_attention_bias", [buckets, dims.heads], 1.0)

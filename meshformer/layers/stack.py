@@ -1,4 +1,4 @@
-"""A stack of pre-norm residual layers."""
+"""A stack of residual layers, with their norms."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -16,8 +16,9 @@ from meshformer.ops.recompute import recomputable
 from meshformer.program.initializers import Constant
 
 Layer = Callable[[mtf.Tensor, Context], mtf.Tensor]
-# A norm's scale and, if there is one, its bias; or those of several norms, stacked.
-Norm = Sequence[mtf.Tensor]
+# A layer's `norm_scale`, `norm_bias`, `post_norm_scale` and `post_norm_bias`, as far as it has
+# them; or those of several layers, stacked.
+Norms = dict[str, mtf.Tensor]
 
 
 @LAYERS.register
@@ -51,25 +52,49 @@ def longest_repeats(layers: Sequence[Layer]) -> Repeats | None:
     return best
 
 
-def _norm(x: mtf.Tensor, norm: Norm, context: Context) -> mtf.Tensor:
-    hparams, (scale, *bias) = context.hparams, norm
-    normalize = ops.layer_norm if hparams.normalization == "layer" else ops.rms_norm
-    return ops.add_bias(normalize(x, scale, hparams.norm_epsilon), *bias or [None])
+def normalize(
+    x: mtf.Tensor, scale: mtf.Tensor, bias: mtf.Tensor | None, context: Context
+) -> mtf.Tensor:
+    hparams = context.hparams
+    norm = ops.layer_norm if hparams.normalization == "layer" else ops.rms_norm
+    return ops.add_bias(norm(x, scale, hparams.norm_epsilon), bias)
 
 
-def _residual(x: mtf.Tensor, scope: str, layer: Layer, norm: Norm, context: Context) -> mtf.Tensor:
+def _norm(x: mtf.Tensor, norms: Norms, context: Context, name: str = "norm") -> mtf.Tensor:
+    return normalize(x, norms[f"{name}_scale"], norms.get(f"{name}_bias"), context)
+
+
+def _residual(
+    x: mtf.Tensor, scope: str, layer: Layer, norms: Norms, context: Context
+) -> mtf.Tensor:
+    position = context.hparams.builtin.norm_position
     with tf1.variable_scope(scope), recomputable(x.graph, context.hparams.recompute_grads):
-        y = context.dropout(layer(_norm(x, norm, context), context))
-    return ops.residual(x, y)
+        y = layer(x if position == "post" else _norm(x, norms, context), context)
+        y = context.dropout(_norm(y, norms, context, "post_norm") if position == "sandwich" else y)
+    x = ops.residual(x, y)
+    return _norm(x, norms, context) if position == "post" else x
+
+
+def _parts(stacked: Norms, cut: Callable[[mtf.Tensor], list[mtf.Tensor]]) -> list[Norms]:
+    parts = zip(*map(cut, stacked.values()), strict=True)
+    return [dict(zip(stacked, part, strict=True)) for part in parts]
+
+
+def _norm_weights(name: str, sizes: list[int | None], context: Context) -> list[Norms]:
+    """Those of a whole stack are one variable, which is cut into parts of `sizes`."""
+    shape = [mtf.Dimension("layer_norms", sum(x or 1 for x in sizes)), context.dims.d_model]
+    starts = {f"{name}_scale": 1.0} | ({f"{name}_bias": 0.0} if context.hparams.use_bias else {})
+    stacked = {n: weight(context.mesh, f"layer_{n}", shape, Constant(x)) for n, x in starts.items()}
+    return _parts(stacked, lambda x: ops.split(x, sizes))
 
 
 def _loop(
-    x: mtf.Tensor, blocks: Blocks, layers: Sequence[Layer], norms: Norm, context: Context
+    x: mtf.Tensor, blocks: Blocks, layers: Sequence[Layer], norms: Norms, context: Context
 ) -> mtf.Tensor:
     loop, inner = LayerLoop(blocks, x.mesh), dataclasses.replace(context, losses={}, metrics={})
 
     def block(x: mtf.Tensor) -> mtf.Tensor:
-        own = zip(*(ops.unstack(loop.part(stacked)) for stacked in norms), strict=True)
+        own = _parts(norms, lambda stacked: ops.unstack(loop.part(stacked)))
         for scope, layer, norm in zip(blocks.scopes[0], layers, own, strict=True):
             x = _residual(x, scope, layer, norm, inner)
         return x
@@ -87,27 +112,33 @@ def _loop(
 
 
 def layer_stack(x: mtf.Tensor, layer_types: list[str], context: Context) -> mtf.Tensor:
-    """`x += layer(norm(x))` for each layer, and one more norm at the end."""
-    mesh = context.mesh
+    """`x += layer(norm(x))` for each layer, and one more norm at the end.
+
+    With `norm_position=post` it is `x = norm(x + layer(x))`, and the one more norm comes first.
+    """
+    mesh, position = context.mesh, context.hparams.builtin.norm_position
     layers = [LAYERS.get(layer_type) for layer_type in layer_types]
     scopes = [f"{layer_type}_{index}" for index, layer_type in enumerate(layer_types)]
     # How many layers each stage of the stack has: None for one, or those of the loop.
-    sizes: list[int | None] = [None] * (len(layers) + 1)
+    sizes: list[int | None] = [None] * len(layers)
     least = graph_state(mesh.graph).loops_from
     repeats = longest_repeats(layers) if least <= len(layers) else None
     if repeats and repeats.blocks >= least:
         size = repeats.period * repeats.blocks
         sizes[repeats.start : repeats.start + size] = [size]
 
-    shape = [mtf.Dimension("layer_norms", len(layers) + 1), context.dims.d_model]
-    stacked = [weight(mesh, "layer_norm_scale", shape, Constant(1.0))]
-    if context.hparams.use_bias:
-        stacked.append(weight(mesh, "layer_norm_bias", shape, Constant(0.0)))
-    *norms, last = zip(*(ops.split(part, sizes) for part in stacked), strict=True)
+    if position == "post":
+        extra, *norms = _norm_weights("norm", [None, *sizes], context)
+        x = _norm(x, extra, context)
+    else:
+        *norms, extra = _norm_weights("norm", [*sizes, None], context)
+    if position == "sandwich" and layers:
+        for norm, after in zip(norms, _norm_weights("post_norm", sizes, context), strict=True):
+            norm.update(after)
 
     prepare_positions(context)
     x, index = context.dropout(x), 0
-    for count, norm in zip(sizes, norms, strict=False):
+    for count, norm in zip(sizes, norms, strict=True):
         if repeats and count:
             starts = range(index, index + count, repeats.period)
             blocks = Blocks(tuple(tuple(scopes[i : i + repeats.period]) for i in starts))
@@ -115,4 +146,4 @@ def layer_stack(x: mtf.Tensor, layer_types: list[str], context: Context) -> mtf.
         else:
             x = _residual(x, scopes[index], layers[index], norm, context)
         index += count or 1
-    return context.dropout(_norm(x, last, context))
+    return x if position == "post" else context.dropout(_norm(x, extra, context))

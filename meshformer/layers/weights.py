@@ -5,6 +5,7 @@ import math
 from meshformer import ops
 from meshformer.compat import mtf, tf, tf1
 from meshformer.ops.base import Dims
+from meshformer.ops.graph import graph_state
 from meshformer.program.initializers import Constant, Initializer, Normal
 
 
@@ -21,7 +22,10 @@ def normal_weight(
     truncated: bool = False,
 ) -> mtf.Tensor:
     key = f"{tf1.get_variable_scope().name}/{name}"
-    return weight(mesh, name, dims, Normal(key, deviation, truncated))
+    initializer, state = Normal(key, deviation, truncated), graph_state(mesh.graph)
+    held = state.frozen_dtype if state.is_frozen(key.lstrip("/")) else tf.float32
+    x = mtf.get_variable(mesh, name, mtf.Shape(list(dims)), held, initializer=initializer)
+    return ops.cast(x, tf.float32)
 
 
 def kernel(mesh: mtf.Mesh, name: str, dims: Dims, deviation: float = 0.0) -> mtf.Tensor:

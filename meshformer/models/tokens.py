@@ -50,6 +50,7 @@ class TokenFeature:
         self._segment = _rows(features, f"{name}_segmentation")
         self._position = _rows(features, f"{name}_position")
         self._start = _rows(features, f"{name}_start")
+        self._types = _rows(features, f"{name}_type")
         real = _rows(features, f"{name}_mask")
         if real is None and self._segment is not None:
             real = tf.minimum(self._segment, 1)
@@ -95,7 +96,8 @@ class TokenFeature:
         if self._is_fed and (self._name == "inputs" or not hide_padding):
             graph_state(self._mesh.graph).counted_segments += [query_segment, key_segment]
         real = self.imported(tf.cast(real, tf.float32))
-        return Tokens(self.imported(ids), position, real, query_segment, key_segment)
+        types = None if self._types is None else self.imported(self._types)
+        return Tokens(self.imported(ids), position, real, query_segment, key_segment, types)
 
     def tokens_with_gaps(self) -> Tokens:
         """Only the padding at a row's end is hidden: before that, it marks a missing token."""

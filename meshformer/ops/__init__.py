@@ -8,7 +8,7 @@ from meshformer.ops.contraction import contract
 from meshformer.ops.embedding import lookup
 from meshformer.ops.experts import apply_experts
 from meshformer.ops.heads import repeat_heads, rotary_tables, rotate
-from meshformer.ops.loss import softmax_loss
+from meshformer.ops.loss import softmax_loss, token_losses
 from meshformer.ops.norm import layer_norm, rms_norm
 from meshformer.ops.random import dropout, random_keys, uniform
 from meshformer.ops.reshaping import add_bias, cast, residual, split, transpose, unstack
@@ -38,6 +38,7 @@ __all__ = [
     "rotate",
     "softmax_loss",
     "split",
+    "token_losses",
     "transpose",
     "uniform",
     "unstack",

@@ -2,6 +2,7 @@
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
+from meshformer.ops.reshaping import as_held, cast
 
 
 class _Lookup(Op):
@@ -51,4 +52,4 @@ class _Scatter(Op):
 
 def lookup(table: mtf.Tensor, ids: mtf.Tensor) -> mtf.Tensor:
     """`table[ids]`: the dimensions of `ids`, then those of a row."""
-    return _Lookup(table, ids).output
+    return cast(_Lookup(as_held(table), ids).output, table.dtype)

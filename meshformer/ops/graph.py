@@ -1,6 +1,7 @@
 """What is known of the graph that is being built, apart from its operations."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,9 @@ class GraphState:
     # Set by the compiler: from how many equal blocks on they are a loop, and which rows are real.
     loops_from: float = math.inf
     row_mask: tf.Tensor | None = None
+    # Set by the compiler too: which weights do not train, and the type of the matrices among them.
+    is_frozen: Callable[[str], bool] = lambda name: False
+    frozen_dtype: tf.DType = tf.float32
     # Whether this graph is part of decoding, which an encoder's layers get no cache to see.
     is_decoding: bool = False
     # Whether what comes from the weights alone is computed once for many tokens.

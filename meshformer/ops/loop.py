@@ -118,6 +118,21 @@ def each_block(x: mtf.Tensor, blocks: Blocks) -> list[mtf.Tensor]:
     return unstack(_Joined(x, blocks, [mtf.Dimension("blocks", len(blocks)), *x.shape]).output)
 
 
+def carried_inputs(graph: mtf.Graph, weights: Sequence[mtf.Tensor]) -> list[mtf.Tensor]:
+    """The inputs of the loops that `weights` act on.
+
+    A block passes a gradient to the one before it, even if nothing before the loop needs one.
+    """
+    reached, inputs = set(weights), []
+    for op in graph.operations:
+        if isinstance(op, Begin):
+            first = op.inputs[0]
+        if op.has_gradient and not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+            inputs += [first] if isinstance(op, End) else []
+    return inputs
+
+
 def _differs_by_block(op: mtf.Operation) -> bool:
     # A model that runs its stack twice finds the variables of the first loop.
     return isinstance(op, _Cut) or (isinstance(op, mtf.Variable) and bool(blocks_of(op)))

@@ -11,7 +11,8 @@ from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, Dims, LaidOut, Op, reshape, to_float32
 from meshformer.ops.contraction import matmul
 from meshformer.ops.fusion import fused
-from meshformer.ops.reshaping import scale_gradient
+from meshformer.ops.reshaping import as_held, scale_gradient
+from meshformer.ops.variables import is_trained
 
 # Stands in for minus infinity, which would turn a slice of nothing but padding into NaN.
 MASKED = -1e30
@@ -98,34 +99,39 @@ class _SoftmaxLoss(Op):
         self,
         x: mtf.Tensor,
         table: mtf.Tensor,
+        bias: mtf.Tensor | None,
         targets: mtf.Tensor,
         weights: mtf.Tensor,
         settings: _Settings,
     ) -> None:
-        outputs: list[tuple[Dims, tf.DType]] = [
-            ([], tf.float32),
-            *[(targets.shape.dims, tf.int32)] * settings.with_accuracy,
-        ]
-        super().__init__("softmax_loss", [x, table, targets, weights], outputs)
+        by_row = [(targets.shape.dims, tf.int32), (targets.shape.dims, tf.float32)]
+        outputs: list[tuple[Dims, tf.DType]] = [([], tf.float32), *by_row * settings.with_accuracy]
+        super().__init__("softmax_loss", [x, as_held(table), bias, targets, weights], outputs)
         self._settings = settings
-        self._gradients: list[mtf.Tensor] = []
+        self._gradients: dict[int, mtf.Tensor] = {}
 
-    def backward(self, dy: mtf.Tensor, *_: None) -> list[mtf.Tensor]:
-        x, table = self.inputs[:2]
-        if not self._gradients:
-            # From now on the forward pass also gives the gradients of the total.
-            self._gradients = [
-                self.add_output(x.shape.dims, x.dtype),
-                self.add_output(table.shape.dims, tf.float32),
-            ]
-        dx, dtable = self._gradients
-        return [scale_gradient(dx, dy, x.dtype), scale_gradient(dtable, dy, table.dtype)]
+    def backward(self, dy: mtf.Tensor, *_: None) -> list[mtf.Tensor | None]:
+        factors = self.arguments[:3]
+        for index, x in enumerate(factors):
+            op = x and x.operation
+            is_frozen = isinstance(op, mtf.Variable) and not is_trained(op)
+            if x and not is_frozen and index not in self._gradients:
+                # From now on the forward pass also gives this gradient of the total.
+                self._gradients[index] = self.add_output(x.shape, tf.float32 if index else x.dtype)
+        grads = map(self._gradients.get, range(3))
+        return [g and scale_gradient(g, dy, x.dtype) for g, x in zip(grads, factors, strict=True)]
 
     def compute(
-        self, on: Devices, x: LaidOut, table: LaidOut, targets: LaidOut, weights: LaidOut
+        self,
+        on: Devices,
+        x: LaidOut,
+        table: LaidOut,
+        bias: LaidOut,
+        targets: LaidOut,
+        weights: LaidOut,
     ) -> LaidOut:
         settings, dtype = self._settings, self.inputs[0].dtype
-        (vocab, depth), row_dims = self.inputs[1].shape.dims, self.inputs[2].shape.dims
+        (vocab, depth), row_dims = self.inputs[1].shape.dims, self.inputs[-1].shape.dims
         row_shape = [on.size(dim) for dim in row_dims]
         rows = math.prod(row_shape)
         most = max(on.target.tiling.loss_rows, on.target.tiling.loss_elements // on.size(vocab))
@@ -139,15 +145,19 @@ class _SoftmaxLoss(Op):
             return on.map(lambda *xs: reshape(tf.concat(xs, 0), [*row_shape, *rest]), *parts)
 
         ids, table = on.indices(vocab), on.map(tf.cast, table, dtype)
-        losses, best, dxs, dtable = list[LaidOut](), [], list[LaidOut](), None
+        losses, best, dxs, sums = list[LaidOut](), [], list[LaidOut](), dict[int, LaidOut]()
         pieces = chunks(x, on.size(depth)), chunks(targets), chunks(weights)
         for piece, wanted, weight in zip(*pieces, strict=True):
             if dxs:
-                losses[-1], dxs[-1], dtable, piece = on.after([losses[-1], dxs[-1], dtable], piece)
+                earlier = [losses[-1], dxs[-1], *sums.values()]
+                losses[-1], dxs[-1], *totals, piece = on.after(earlier, piece)
+                sums = dict(zip(sums, totals, strict=True))
             elif losses:
                 losses[-1], piece = on.after(losses[-1:], piece)
             logits = on.map(lambda a, b: tf.matmul(a, b, transpose_b=True), piece, table)
             logits = on.summed(logits, [depth])
+            if bias is not None:
+                logits = on.map(lambda x, bias: x + tf.cast(bias, dtype), logits, bias)
             exponentials, own = on.map(_statistics, logits, wanted, ids, settings)
             log_z, loss, *best_ids = on.map(_combine, on.stacked(own, vocab), settings)
             losses.append(loss)
@@ -159,20 +169,26 @@ class _SoftmaxLoss(Op):
                     _logits_gradient, *kept, own, log_z, wanted, weight, ids, settings, dtype
                 )
                 dxs.append(on.map(tf.matmul, dlogits, table))
-                dtable = on.map(_add_product, dtable, dlogits, piece)
+                for index in sorted(self._gradients.keys() - {0}):
+                    factor = piece if index == 1 else None
+                    sums[index] = on.map(_add_product, sums.get(index), dlogits, factor)
 
-        total = on.map(lambda loss, weights: tf.reduce_sum(loss * weights), joined(losses), weights)
+        by_row = joined(losses)
+        total = on.map(lambda loss, weights: tf.reduce_sum(loss * weights), by_row, weights)
         results = [on.summed(total, row_dims)]
         if settings.with_accuracy:
-            results.append(on.map(tf.cast, joined(best), tf.int32))
-        if self._gradients:
+            results += [on.map(tf.cast, joined(best), tf.int32), by_row]
+        if 0 in self._gradients:
             results.append(on.summed(joined(dxs, on.size(depth)), [vocab]))
-            results.append(on.summed(dtable, row_dims))
-        return tuple(results)
+        return *results, *(on.summed(total, row_dims) for total in sums.values())
 
 
-def _add_product(total: tf.Tensor | None, dlogits: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    product = to_float32(matmul(dlogits, x, flip_a=True))
+def _add_product(total: tf.Tensor | None, dlogits: tf.Tensor, x: tf.Tensor | None) -> tf.Tensor:
+    """The table's gradient or, without `x`, the bias's."""
+    if x is None:
+        product = tf.reduce_sum(to_float32(dlogits), 0)
+    else:
+        product = to_float32(matmul(dlogits, x, flip_a=True))
     return product if total is None else total + product
 
 
@@ -185,13 +201,27 @@ def softmax_loss(
     smoothing: float = 0.0,
     z_loss: float = 0.0,
     with_accuracy: bool = False,
+    bias: mtf.Tensor | None = None,
 ) -> tuple[mtf.Tensor, mtf.Tensor | None]:
-    """The weighted sum of the cross-entropies of `x @ table.T`, and if asked the best ids.
+    """The weighted sum of the cross-entropies of `x @ table.T + bias`, and if asked the best ids.
 
     `x` is [rows..., depth] and `table` [vocab, depth]. Ids from `vocab_size` on are padding: they
     get no probability and no share of the smoothing.
     """
     padded = vocab_size < table.shape[0].size
     settings = _Settings(vocab_size, padded, smoothing, z_loss, with_accuracy)
-    op = _SoftmaxLoss(x, table, targets, weights, settings)
+    op = _SoftmaxLoss(x, table, bias, targets, weights, settings)
     return op.output, op.outputs[1] if with_accuracy else None
+
+
+def token_losses(
+    x: mtf.Tensor,
+    table: mtf.Tensor,
+    targets: mtf.Tensor,
+    vocab_size: int,
+    bias: mtf.Tensor | None = None,
+) -> list[mtf.Tensor]:
+    """As `softmax_loss`, but the best id and the cross-entropy of each row, without a gradient."""
+    settings = _Settings(vocab_size, vocab_size < table.shape[0].size, 0.0, 0.0, True)
+    ones = mtf.ones(x.mesh, targets.shape)
+    return _SoftmaxLoss(x, table, bias, targets, ones, settings).outputs[1:]

@@ -33,8 +33,16 @@ def transpose(x: mtf.Tensor, dims: Dims) -> mtf.Tensor:
     return x if x.shape.dims == list(dims) else _Convert(x, dims, x.dtype).output
 
 
+def as_held(x: mtf.Tensor) -> mtf.Tensor:
+    """The variable itself, if `x` is only one of half precision made float32."""
+    op = x.operation
+    is_widened = is_cast(op) and x.dtype == tf.float32 and x.shape == op.inputs[0].shape
+    return op.inputs[0] if is_widened and isinstance(op.inputs[0].operation, mtf.Variable) else x
+
+
 def cast(x: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
-    return x if x.dtype == dtype else _Convert(x, x.shape.dims, dtype).output
+    source = x if x.dtype == dtype else as_held(x)
+    return source if source.dtype == dtype else _Convert(source, x.shape.dims, dtype).output
 
 
 def is_cast(op: mtf.Operation) -> bool:

@@ -2,6 +2,7 @@
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Dims
+from meshformer.ops.graph import graph_state
 from meshformer.program import Role
 from meshformer.program.initializers import Constant
 
@@ -29,13 +30,18 @@ def slot_variable(
     return slot
 
 
+def is_trained(variable: mtf.Variable) -> bool:
+    """A weight that the hparams freeze stays `trainable`, so that it is stored as weights are."""
+    return variable.trainable and not graph_state(variable.graph).is_frozen(variable.name)
+
+
 def roles(graph: mtf.Graph) -> dict[mtf.Variable, Role]:
     """A user's variable that is not trainable is state if the graph assigns to it."""
     assigned = {v for op in graph.operations if isinstance(op, mtf.Assign) for v in op.variables}
 
     def role(variable: mtf.Variable) -> Role:
         if variable.trainable:
-            return Role.WEIGHT
+            return Role.WEIGHT if is_trained(variable) else Role.FROZEN_WEIGHT
         usual = Role.MODEL_STATE if variable in assigned else Role.FROZEN_WEIGHT
         return getattr(variable, "role", usual)
 

@@ -22,7 +22,7 @@ from meshformer.models.base import MtfModel
 from meshformer.planning.hardware import Hardware, total
 from meshformer.planning.memory import Memory, family, memory_of
 from meshformer.planning.op_trace import OpTrace
-from meshformer.program import Batch, Role, Step, Target, Transfer
+from meshformer.program import Batch, Role, Step, Target, Transfer, VariableSpec
 
 # How many shapes of weights, and of activations, a plan shows.
 MAIN_TENSORS = 4
@@ -202,7 +202,7 @@ def make_plan(hparams: HParams, model_class: type[MtfModel], hardware: Hardware)
         Choice.of(hparams),
         mesh,
         hardware,
-        sum(math.prod(v.partition.shape) for v in step.variables.values() if v.role == Role.WEIGHT),
+        sum(math.prod(v.shape) for v in _weights(step)),
         memory_of(step, last),
         Flops(flops, repeated, recomputed),
         _collectives(transfers, mesh, hardware),
@@ -229,9 +229,13 @@ def _collectives(
     ]
 
 
+def _weights(step: StepGraph) -> list[VariableSpec]:
+    return [v for v in step.variables.values() if v.role in (Role.WEIGHT, Role.FROZEN_WEIGHT)]
+
+
 def _main_tensors(step: StepGraph) -> dict[str, Partition]:
     """The largest weights and activations, one for each set of dimensions."""
-    weights = [(v.name, v.partition) for v in step.variables.values() if v.role == Role.WEIGHT]
+    weights = [(v.name, v.partition) for v in _weights(step)]
     weight_dims = {name for _, partition in weights for name, _ in partition.dims}
     activations = [
         (op.name, step.mesh.partition(x.shape.dims))

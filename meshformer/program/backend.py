@@ -30,6 +30,8 @@ class Variable(abc.ABC):
     def __init__(self, spec: VariableSpec, devices: list[int], seed: int) -> None:
         self.spec, self.exists = spec, False
         self._devices, self._seed = devices, seed
+        # For a frozen weight, the folder among a run's checkpoints that holds this very value.
+        self.stored_in: str | None = None
 
     @abc.abstractmethod
     def _write(self, device: int, value: np.ndarray) -> None: ...
@@ -47,7 +49,7 @@ class Variable(abc.ABC):
             value = np.asarray(read(self.spec.partition.region(devices[0])), self.spec.dtype)
             for device in devices:
                 self._write(device, value)
-        self.exists = True
+        self.exists, self.stored_in = True, None
 
     def reset(self) -> None:
         self.assign(lambda region: self.spec.initializer.slice(region, self._seed))

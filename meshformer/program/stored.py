@@ -128,6 +128,7 @@ def _format_document(model: BatchFormat, example: Batch) -> dict[str, Any]:
             )
     return {
         "is_tokens": base is TokenFormat,
+        "has_task_head": getattr(model, "has_task_head", False),
         "sides": model.sides,
         "sequence_features": model.sequence_features,
         "example": {name: [x.shape, x.dtype.name] for name, x in example.items()},
@@ -236,6 +237,7 @@ class StoredPrograms:
         stored = self._index["batches"]
         example = {name: np.ones(*kind) for name, kind in stored["example"].items()}
         members = {
+            "has_task_head": stored["has_task_head"],
             "sides": stored["sides"],
             "sequence_features": tuple(stored["sequence_features"]),
             "example_batch": lambda _: example,

@@ -1,19 +1,22 @@
 """Checks and pads a batch of token ids on the host: a device that fails leaves the rest waiting."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.config.modes import ModeKeys
-from meshformer.config.problem_hparams import ProblemHParams
+from meshformer.config.problem_hparams import MAX_LABELS, ProblemHParams
 from meshformer.program.batch_format import Batch, BatchFormat
+from meshformer.program.feed import as_arrays
 
 _SIDES = ("inputs", "targets")
 _SUFFIXES = ("", "_segmentation", "_position", "_mask")
 FEATURES = (
     *(side + suffix for side in _SIDES for suffix in _SUFFIXES),
     "targets_start",
+    "inputs_type",
     "sample_weight",
 )
 
@@ -39,8 +42,9 @@ def _check_range(name: str, array: np.ndarray, limit: int, what: str) -> None:
         )
 
 
-def _side(batch: Batch, side: str, problem: ProblemHParams, max_length: int) -> Batch:
+def _side(batch: Batch, side: str, model: "TokenFormat", max_length: int) -> Batch:
     """One side's features, with a mask that says which positions are real."""
+    problem, types = model.problem, model.hparams.builtin.type_vocab_size
     if side not in batch:
         raise MeshformerError(
             f'the batch has no "{side}" (it has {", ".join(batch) or "nothing"}). A model of the '
@@ -57,9 +61,11 @@ def _side(batch: Batch, side: str, problem: ProblemHParams, max_length: int) -> 
             f"{side} has rows of {ids.shape[1]} tokens, and max_length is {max_length}. "
             "Cut the rows, or raise max_length."
         )
-    size = problem.vocab_size[side]
+    size = problem.vocab_size.get(side) or problem.vocab_size["targets"]
     for name in arrays.keys() & {side, f"{side}_start"}:
         _check_range(name, arrays[name], size, f"the vocabulary of {size} ids")
+    if (name := f"{side}_type") in arrays:
+        _check_range(name, arrays[name], max(types, 1), f"type_vocab_size={types}")
     if (name := f"{side}_position") in arrays:
         _check_range(name, arrays[name], max_length, f"max_length={max_length}")
     if (name := f"{side}_segmentation") in arrays:
@@ -71,8 +77,22 @@ def _side(batch: Batch, side: str, problem: ProblemHParams, max_length: int) -> 
     return {name: array.astype(np.int32) for name, array in arrays.items()}
 
 
+def _classes(targets: np.ndarray, labels: list[str]) -> np.ndarray:
+    if not 2 <= len(set(labels)) == len(labels) <= MAX_LABELS:
+        raise MeshformerError(
+            f"class_labels must be from 2 to {MAX_LABELS:,} different names, and is {labels[:20]}."
+        )
+    if targets.shape[1:] not in ((), (1,)) or targets.dtype.kind not in "biu":
+        raise MeshformerError(
+            f"a classifier's targets are one class number a row, not {targets.dtype} of the shape "
+            f"{targets.shape}."
+        )
+    _check_range("targets", targets.reshape(-1, 1), len(labels), f"the {len(labels)} class_labels")
+    return targets.reshape(-1).astype(np.int32)
+
+
 def _prepare(
-    batch: Batch, sides: Sequence[str], problem: ProblemHParams, lengths: Sequence[int]
+    batch: Batch, sides: Sequence[str], model: "TokenFormat", lengths: Sequence[int]
 ) -> Batch:
     """The features of `sides`, padded to the first of `lengths` that holds them all."""
     for name in batch:
@@ -80,7 +100,7 @@ def _prepare(
             raise MeshformerError(f"unknown feature {name!r}. {suggestion(name, FEATURES)}")
     arrays: Batch = {}
     for side in sides:
-        arrays |= _side(batch, side, problem, lengths[-1])
+        arrays |= _side(batch, side, model, lengths[-1])
     for side, other in (_SIDES, _SIDES[::-1]):
         segments = arrays.get(f"{side}_segmentation", np.zeros(1))
         if segments.max() > 1 and other in arrays and f"{other}_segmentation" not in arrays:
@@ -110,6 +130,15 @@ def _prepare(
 class TokenFormat(BatchFormat):
     """A transformer's batches."""
 
+    # For a model with a head of its own, what one row's `targets` are like: 0.0, say, or [0] with
+    # "targets" among the `sequence_features`. Its tokens are then the `inputs`.
+    example_target: Any = None
+
+    @property
+    def has_task_head(self) -> bool:
+        """Whether it predicts something else than tokens."""
+        return self.example_target is not None or bool(self.hparams.builtin.class_labels)
+
     @property
     def problem(self) -> ProblemHParams:
         if self.problem_hparams is None:
@@ -131,16 +160,40 @@ class TokenFormat(BatchFormat):
 
     @property
     def sides(self) -> list[str]:
-        return ["inputs", "targets"] if self.has_encoder else ["targets"]
+        return ["inputs", "targets"] if self.has_encoder or self.has_task_head else ["targets"]
 
     def example_batch(self) -> Batch:
-        return {side: np.ones((1, self.hparams.max_length), np.int32) for side in self.sides}
+        batch = {side: np.ones((1, self.hparams.max_length), np.int32) for side in self.sides}
+        if self.has_task_head:
+            batch |= as_arrays(
+                {"targets": [0 if self.example_target is None else self.example_target]}
+            )
+        return batch
 
     def prepare_batch(self, batch: Batch, lengths: Sequence[int]) -> Batch:
+        if self.has_task_head:
+            return self._with_labels(batch, lengths)
         if not self.has_decoder and self.mode == ModeKeys.PREDICT and "inputs" in batch:
             batch = {"targets": np.zeros_like(batch["inputs"]), **batch}
-        return _prepare(batch, self.sides, self.problem, lengths)
+        return _prepare(batch, self.sides, self, lengths)
+
+    def prepare_inputs(self, batch: Batch, lengths: Sequence[int]) -> Batch:
+        """For a step that only reads."""
+        return _prepare(batch, ["inputs"], self, lengths)
+
+    def _with_labels(self, batch: Batch, lengths: Sequence[int]) -> Batch:
+        tokens = {name: x for name, x in batch.items() if name.startswith("inputs")}
+        if tokens.get("inputs_segmentation", np.zeros(1)).max() > 1:
+            raise MeshformerError("a model with a head reads one text a row, so it cannot pack.")
+        rest = {name: x for name, x in batch.items() if name not in tokens}
+        tokens = self.prepare_inputs(tokens, lengths)
+        if (labels := self.hparams.builtin.class_labels) and "targets" in rest:
+            rest["targets"] = _classes(rest["targets"], labels)
+        return tokens | super().prepare_batch(rest, tokens["inputs"].shape[1:])
 
     def finish_predictions(self, outputs: np.ndarray, batch: Batch) -> np.ndarray:
+        if self.has_task_head:
+            is_sequence = "targets" in self.sequence_features
+            return outputs[:, : batch["inputs"].shape[1]] if is_sequence else outputs
         length = batch["targets" if "targets" in batch else "inputs"].shape[1]
         return outputs[:, :length, : self.problem.vocab_size["targets"]]

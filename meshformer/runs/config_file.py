@@ -144,6 +144,7 @@ def write_config(folder: RunFolder, flags: TrainFlags, settings: RunSettings, be
         "random_seed": settings.seed,
         **(stop if any(stop.values()) else {"train_steps": settings.hparams.train_steps}),
         **loop,
+        "eval_metric": None if settings.eval_metric == "loss" else settings.eval_metric,
         "keep_checkpoint_max": settings.keep_checkpoint_max,
     }
     given = {name: value for name, value in document.items() if value not in (None, {})}

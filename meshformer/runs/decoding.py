@@ -10,7 +10,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.options import assignments
 from meshformer.decoding.chatting import answer, check_model
 from meshformer.decoding.options import DecodeOptions
-from meshformer.runs.flags import NO_VOCABULARY, Overrides, as_text, data_spec
+from meshformer.runs.flags import NO_VOCABULARY, Overrides, as_text, chosen_step, data_spec
 from meshformer.runs.opening import open_run
 
 log = logging.getLogger(__name__)
@@ -37,14 +37,15 @@ class Decoder:
         decode_hparams: Overrides = "",
         hparams: Overrides = "",
         checkpoint_step: int | None = None,
+        checkpoint_path: str | None = None,
         t2t_usr_dir: str | Path | None = None,
         precompiled: bool = False,
         **data: Any,
     ) -> None:
-        given = as_text(decode_hparams)
+        given, step = as_text(decode_hparams), chosen_step(checkpoint_step, checkpoint_path)
         DecodeOptions().parse(given)
         trainer, source = open_run(
-            output_dir, hparams, data_spec(data), checkpoint_step, t2t_usr_dir, precompiled, given
+            output_dir, hparams, data_spec(data), step, t2t_usr_dir, precompiled, given
         )
         source.restore(trainer, weights_only=True)
         log.info(trainer.summary())

@@ -15,7 +15,16 @@ from meshformer.config.mesh import parse_mesh_shape
 from meshformer.data import DataSpec, Mixture, Split, prepare_eval
 from meshformer.data.readers.own_files import READING
 from meshformer.runs.batches import evaluation_batches
-from meshformer.runs.flags import NO_VOCABULARY, Overrides, TrainFlags, data_spec
+from meshformer.runs.eval_metric import metric_callbacks
+from meshformer.runs.flags import (
+    NO_VOCABULARY,
+    Overrides,
+    TrainFlags,
+    check_eval_metric,
+    chosen_step,
+    data_spec,
+)
+from meshformer.runs.labels import check_labels
 from meshformer.runs.opening import open_run
 from meshformer.training import loops
 from meshformer.training.callbacks import Callback, Callbacks, listed
@@ -40,6 +49,7 @@ def _split(trainer: Trainer, flags: DataSpec) -> Split | Mixture:
     reading = reading if trainer.settings.data else READING
     split = prepare_eval(spec, has_inputs, vocabulary, reading, trainer.hparams.max_length)
     trainer.backend.cluster.require_agreement({"the data's fingerprint": split.fingerprint})
+    check_labels(trainer.hparams, split)
     return split
 
 
@@ -66,22 +76,27 @@ def evaluate(
     *,
     hparams: Overrides = "",
     checkpoint_step: int | None = None,
+    checkpoint_path: str | None = None,
     eval_steps: int | None = None,
+    eval_metric: str | None = None,
     t2t_usr_dir: str | Path | None = None,
     precompiled: bool = False,
     callbacks: Any = None,
     **data: Any,
 ) -> Logs:
     """`meshformer eval`: the `step`, the `loss` and the other metrics of a run."""
-    spec = data_spec(data)
+    spec, step = data_spec(data), chosen_step(checkpoint_step, checkpoint_path)
+    check_eval_metric(eval_metric)
     if eval_steps is not None:
         check_count("eval_steps", eval_steps)
-    trainer, source = open_run(output_dir, hparams, spec, checkpoint_step, t2t_usr_dir, precompiled)
+    trainer, source = open_run(output_dir, hparams, spec, step, t2t_usr_dir, precompiled)
     source.restore(trainer, weights_only=True)
     log.info(trainer.summary())
     if not (eval_steps or precompiled):
         _fit_batch(trainer, source.settings.hparams)
-    metrics = _evaluate(trainer, _split(trainer, spec), eval_steps, listed(callbacks))
+    split, metric = _split(trainer, spec), eval_metric or trainer.settings.eval_metric
+    own = metric_callbacks(metric, trainer.hparams, split, eval_steps, None)
+    metrics = _evaluate(trainer, split, eval_steps, own + listed(callbacks))
     return {"step": trainer.step} | metrics
 
 
@@ -112,7 +127,9 @@ def evaluate_on_schedule(flags: TrainFlags, callbacks: list[Callback]) -> Traine
     )
     log.info(trainer.summary())
     split, cluster = _split(trainer, flags.data), trainer.backend.cluster
-    callbacks = [MetricsLog(folder.path), TensorBoard(folder.path), *callbacks]
+    board, metric = TensorBoard(folder.path), flags.eval_metric or trainer.settings.eval_metric
+    own = metric_callbacks(metric, trainer.hparams, split, flags.eval_steps, board)
+    callbacks = [*own, MetricsLog(folder.path), board, *callbacks]
     if not keeps_on:
         source.restore(trainer, weights_only=True)
         _evaluate(trainer, split, flags.eval_steps, callbacks)

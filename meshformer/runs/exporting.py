@@ -11,10 +11,12 @@ from safetensors import SafetensorError
 
 from meshformer.config.errors import MeshformerError, RunError, either
 from meshformer.config.files import local_path
-from meshformer.runs.flags import Overrides, data_spec
+from meshformer.interop.loading import open_source
+from meshformer.runs import usr_dir
+from meshformer.runs.flags import Overrides, as_text, chosen_step, data_spec
 from meshformer.runs.opening import open_run
 
-FORMATS = ("huggingface", "saved_model")
+FORMATS = ("huggingface", "peft", "saved_model")
 # An export needs none of the devices that the model was trained on. Its rows stand alone.
 _ONE_DEVICE: dict[str, Any] = {
     "mesh_impl": "simd",
@@ -34,6 +36,7 @@ def export(
     format: str = "saved_model",
     hparams: Overrides = "",
     checkpoint_step: int | None = None,
+    checkpoint_path: str | None = None,
     t2t_usr_dir: str | Path | None = None,
     **data: Any,
 ) -> int:
@@ -44,16 +47,26 @@ def export(
     if folder.is_dir() and any(folder.iterdir()):
         raise MeshformerError(f"{folder} is not empty. Delete it, or name a new --export_dir.")
 
-    from meshformer.interop.huggingface.export import export_huggingface
-    from meshformer.interop.saved_model import export_saved_model
+    spec, step = data_spec(data), chosen_step(checkpoint_step, checkpoint_path)
+    if format == "saved_model":
+        from meshformer.interop.saved_model import export_saved_model
 
-    trainer, source = open_run(
-        output_dir, hparams, data_spec(data), checkpoint_step, t2t_usr_dir, **_ONE_DEVICE
-    )
-    source.restore(trainer, weights_only=True)
+        trainer, source = open_run(output_dir, hparams, spec, step, t2t_usr_dir, **_ONE_DEVICE)
+        source.restore(trainer, weights_only=True)
+        with _whole_or_nothing(folder) as partial:
+            export_saved_model(trainer, partial)
+        return trainer.step
+
+    from meshformer.interop.huggingface.export import Exporter
+
+    usr_dir.load(t2t_usr_dir, local_path(output_dir))
+    source = open_source(output_dir, step).with_vocabulary_of(spec)
+    values = source.settings.hparams.copy().parse(as_text(hparams)).update(**_ONE_DEVICE)
+    exporter = Exporter(source, values)
     with _whole_or_nothing(folder) as partial:
-        (export_huggingface if format == "huggingface" else export_saved_model)(trainer, partial)
-    return trainer.step
+        return (
+            exporter.write_adapter(partial) if format == "peft" else exporter.write_model(partial)
+        )
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ SCHEDULES = (
     "evaluate",
     "continuous_eval",
 )
+EVAL_METRICS = ("loss", "bleu", "chrf", "wer", "exact_match", "accuracy", "f1")
 NO_VOCABULARY = (
     "this model has no vocabulary, so it cannot read text. Name the one it was trained with by "
     "--vocab, or by --problem and --data_dir."
@@ -66,6 +67,23 @@ def _typed(name: str, value: Any) -> Any:
         return _TYPES[name].convert(value, None, None)
     except click.BadParameter as error:
         raise MeshformerError(f"{name}: {error.message}") from None
+
+
+def check_eval_metric(metric: str | None) -> None:
+    if metric not in (None, *EVAL_METRICS):
+        raise MeshformerError(f"eval_metric must be {either(EVAL_METRICS)}, not {metric!r}.")
+
+
+def chosen_step(step: int | None, path: str | None) -> int | str | None:
+    """From --checkpoint_step and --checkpoint_path."""
+    if path and path != "best":
+        raise MeshformerError(
+            f"--checkpoint_path={path} is not supported: give its folder as --output_dir and its "
+            "step as --checkpoint_step, or take --checkpoint_path=best."
+        )
+    if path and step is not None:
+        raise MeshformerError("--checkpoint_path and --checkpoint_step both choose. Keep one.")
+    return path or step
 
 
 def data_spec(flags: Mapping[str, Any], others: list[str] | None = None) -> DataSpec:
@@ -119,6 +137,7 @@ class TrainFlags:
     profile: bool = False
     precompiled: bool = False
     epochs: float | None = None
+    eval_metric: str | None = None
 
     @classmethod
     def names(cls) -> list[str]:
@@ -144,6 +163,7 @@ class TrainFlags:
             check_count(name, own[name], _LEAST[name])
         if own.get("schedule", SCHEDULES[0]) not in SCHEDULES:
             raise MeshformerError(f"schedule must be {either(SCHEDULES)}, not {own['schedule']!r}.")
+        check_eval_metric(own.get("eval_metric"))
         if not isinstance(own.get("model", ""), str):
             raise MeshformerError("model must be a name. @mf.register_model gives a class one.")
         own["hparams"] = as_text(own.get("hparams", ""))

@@ -19,7 +19,7 @@ def open_run(
     output_dir: str | Path,
     hparams: Overrides,
     data: DataSpec,
-    checkpoint_step: int | None,
+    checkpoint_step: int | str | None,
     t2t_usr_dir: str | Path | None,
     precompiled: bool = False,
     decode_hparams: str = "",

@@ -6,14 +6,15 @@ import math
 
 from meshformer.backends import resolve_mesh_impl
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
+from meshformer.config.architecture import ADAPTERS, ARCHITECTURE
 from meshformer.config.errors import MeshformerError, suggestion
-from meshformer.config.hparams import ARCHITECTURE, HParams, get_hparams
+from meshformer.config.hparams import HParams, get_hparams
 from meshformer.config.mesh import AUTO_LAYOUT, MeshSpec
 from meshformer.config.options import assignments
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.registry import HPARAMS, MODELS
 from meshformer.config.schedule import warn_of_jump
-from meshformer.data import DataSpec, PreparedData, prepare
+from meshformer.data import DataSpec, ExampleSplit, PreparedData, parts_of, prepare
 from meshformer.data.readers.own_files import READING
 from meshformer.interop.huggingface.source import HuggingFaceSource
 from meshformer.interop.loading import open_source
@@ -23,6 +24,7 @@ from meshformer.program.stored import stored_indexes
 from meshformer.runs import usr_dir
 from meshformer.runs.batches import training_batches
 from meshformer.runs.flags import NO_VOCABULARY, TrainFlags
+from meshformer.runs.labels import fit_labels
 from meshformer.runs.lengths import fit_decoding_limits, fit_rows
 from meshformer.training.feeder import SHUFFLING_BREAKS_STATE
 
@@ -70,6 +72,7 @@ def _settings(flags: TrainFlags, earlier: WeightSource | None, resumes: bool) ->
     settings.hparams_set = flags.hparams_set or settings.hparams_set
     if flags.keep_checkpoint_max is not None:
         settings.keep_checkpoint_max = flags.keep_checkpoint_max
+    settings.eval_metric = flags.eval_metric or (settings.eval_metric if resumes else "loss")
     settings.usr_dir = flags.t2t_usr_dir or settings.usr_dir
     settings.model = flags.model or settings.model
     stored = DataSpec.from_json(settings.data or {}) if resumes else DataSpec()
@@ -134,7 +137,8 @@ def _last_step(flags: TrainFlags, settings: RunSettings, data: PreparedData) -> 
 
 
 def _warn_of_changes(before: HParams, after: HParams) -> None:
-    for name in ARCHITECTURE:
+    before, after = before.builtin, after.builtin
+    for name in [*ARCHITECTURE, *ADAPTERS]:
         if (old := getattr(before, name)) != (new := getattr(after, name)):
             log.warning(f"{name} was {old} and is now {new}, for the earlier checkpoints too.")
 
@@ -153,6 +157,11 @@ def set_up(
     if earlier and has_checkpoint:
         _warn_of_changes(earlier.settings.hparams, settings.hparams)
     data = _prepare_data(settings, earlier, flags.precompiled)
+    fit_labels(settings.hparams, data, has_checkpoint)
+    settings.trained_on_conversations |= any(
+        isinstance(split, ExampleSplit) and split.has_conversations
+        for split in parts_of(data.train)
+    )
     sets_length = flags.hparams_set or "max_length" in dict(assignments(flags.hparams))
     if isinstance(start, HuggingFaceSource) and not sets_length:
         fit_rows(settings.hparams, data)

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from meshformer import process
 from meshformer.backends import cluster_spec
-from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.config.errors import MeshformerError
 from meshformer.config.modes import ModeKeys
 from meshformer.config.schedule import warn_if_short
@@ -20,6 +20,7 @@ from meshformer.data import Mixture, PreparedData, TrainBatches, prefetch
 from meshformer.interop.source import WeightSource
 from meshformer.runs.batches import evaluation_batches, training_batches
 from meshformer.runs.config_file import with_config, write_config
+from meshformer.runs.eval_metric import metric_callbacks
 from meshformer.runs.evaluation import evaluate_on_schedule
 from meshformer.runs.flags import TrainFlags
 from meshformer.runs.settings import checked_flags, set_up
@@ -69,18 +70,19 @@ class StopOnSignal(Callback):
 class ResumedStopping(EarlyStopping):
     """Counts the evaluations from before the run was resumed too."""
 
-    def __init__(self, folder: RunFolder, patience: int) -> None:
-        super().__init__(patience=patience)
-        self._folder = folder
+    def __init__(self, folder: RunFolder, patience: int, metric: str) -> None:
+        super().__init__(f"val_{metric}", patience=patience)
+        self._folder, self._metric = folder, metric
 
     def on_train_begin(self, logs: Logs) -> None:
         super().on_train_begin(logs)
-        records = [r for r in self._folder.read_metrics() if r["split"] == "eval" and r["loss"]]
-        by_step = {record["step"]: record["loss"] for record in records}
-        losses = self.model.backend.cluster.exchange(list(by_step.values()))[0]
-        for loss in itertools.dropwhile(lambda loss: loss > min(losses), losses):
+        records = (r for r in self._folder.read_metrics() if r["split"] == "eval")
+        by_step = {r["step"]: x for r in records if (x := r.get(self._metric)) is not None}
+        values = self.model.backend.cluster.exchange(list(by_step.values()))[0]
+        best = min(values, key=lambda value: self._sign * value, default=None)
+        for value in itertools.dropwhile(lambda value: value != best, values):
             if not self.model.stop_training:
-                self.on_epoch_end(0, {"val_loss": loss})
+                self.on_epoch_end(0, {self.monitor: value})
 
 
 class EpochCounts(Callback):
@@ -143,17 +145,21 @@ def _epochs(
             yield loops.Epoch(number, stretch, None if flags.schedule == "train" else validation)
 
 
-def _callbacks(flags: TrainFlags, last_step: int, keep: int) -> list[Callback]:
-    folder, every = flags.output_dir, flags.log_step_count_steps
+def _callbacks(
+    flags: TrainFlags, settings: RunSettings, data: PreparedData, last_step: int
+) -> list[Callback]:
+    folder, every, metric = flags.output_dir, flags.log_step_count_steps, settings.eval_metric
+    board = TensorBoard(folder, every)
     callbacks: list[Callback] = [
+        *metric_callbacks(metric, settings.hparams, data.eval, flags.eval_steps, board),
         Progress(last_step, every),
         MetricsLog(folder, every),
-        TensorBoard(folder, every),
-        ModelCheckpoint(folder, keep),
+        board,
+        ModelCheckpoint(folder, settings.keep_checkpoint_max, f"val_{metric}"),
     ]
     if flags.eval_early_stopping_steps:
         patience = math.ceil(flags.eval_early_stopping_steps / flags.local_eval_frequency)
-        callbacks.append(ResumedStopping(RunFolder(folder), patience))
+        callbacks.append(ResumedStopping(RunFolder(folder), patience, metric))
     if flags.profile:
         callbacks.append(Profiler(folder / "train"))
     return callbacks
@@ -185,6 +191,7 @@ def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
     folder = RunFolder(flags.output_dir)
     began = bool(folder.checkpoints.steps())
     settings, data, start, last_step = set_up(flags, folder)
+    own = _callbacks(flags, settings, data, last_step)
     trainer = Trainer(
         settings.hparams,
         seed=settings.seed,
@@ -193,7 +200,7 @@ def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
         precompiled=flags.programs() if flags.precompiled else None,
     )
     trainer.settings = dataclasses.replace(settings, hparams=trainer.hparams)
-    timing = {"--train_steps": last_step} | {
+    timing = {"--train_steps": last_step, "--eval_metric": settings.eval_metric} | {
         n: getattr(flags, n)
         for n in ("schedule", "eval_steps", "local_eval_frequency", "eval_early_stopping_steps")
     }
@@ -211,7 +218,6 @@ def _train(flags: TrainFlags, callbacks: list[Callback]) -> Trainer:
         if cluster.is_chief:
             write_config(folder, flags, settings, began)
         source = training_batches(data.train, trainer.hparams, trainer.seed)
-        own = _callbacks(flags, last_step, settings.keep_checkpoint_max)
         if isinstance(data.train, Mixture):
             own.insert(0, EpochCounts(list(data.train.parts), source))
         _announce_epochs(data, source, last_step)

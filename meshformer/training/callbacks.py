@@ -67,6 +67,9 @@ class Callback:
     def on_step_result(self, result: StepResult) -> None:
         """Each training step's own metrics. The next step may be running by then."""
 
+    def on_test_metrics(self, logs: Logs) -> None:
+        """Before `on_test_end`: what it adds to `logs` counts as the evaluation's own."""
+
     def close(self) -> None:
         """Called when a loop ends, by an error too."""
 
@@ -174,11 +177,11 @@ class EarlyStopping(Callback):
 class ModelCheckpoint(Callback):
     """Saves to a run's folder after each epoch, behind the training.
 
-    It keeps the newest `keep` checkpoints (all, if 0) and the one with the lowest `val_loss`.
+    It keeps the newest `keep` checkpoints (all, if 0) and the one with the best `monitor`.
     """
 
-    def __init__(self, folder: str | Path, keep: int = 20) -> None:
-        self._folder, self._keep = RunFolder(folder), keep
+    def __init__(self, folder: str | Path, keep: int = 20, monitor: str = "val_loss") -> None:
+        self._folder, self._keep, self._monitor = RunFolder(folder), keep, monitor
         self._saver: Saver | None = None
         self._held = contextlib.ExitStack()
 
@@ -196,7 +199,10 @@ class ModelCheckpoint(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self._saver and self.model.step != self._saved_step:
-            self._saver.save(logs.get("val_loss"))
+            name, metric = self._monitor.removeprefix("val_"), None
+            if self._monitor != "val_loss" and self._monitor in logs:
+                metric = {"name": name, "value": float(logs[self._monitor]), "best": best_of(name)}
+            self._saver.save(logs.get("val_loss"), metric)
             self._saved_step = self.model.step
 
     def close(self) -> None:

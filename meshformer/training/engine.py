@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshformer import process
+from meshformer.checkpoint.matching import LoadingInfo
 from meshformer.config.errors import MeshformerError
+from meshformer.config.fine_tuning import is_frozen
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.config.schedule import learning_rate
@@ -23,7 +25,7 @@ from meshformer.program import (
     signature_of,
 )
 from meshformer.program.executor import Loaded
-from meshformer.program.feed import as_arrays
+from meshformer.program.feed import as_arrays, make_feed
 from meshformer.program.scalars import EARLIER_WEIGHT, IS_FIRST, PROCEED, step_scalars
 from meshformer.training.feeder import ACCUMULATE, STEPS, Feeder, naming_features
 from meshformer.training.metrics import Logs, Totals
@@ -63,6 +65,7 @@ class Engine:
         if self._scales_loss:
             self.state.loss_scale = hparams.mixed_precision_optimizer_init_loss_scale
         self.data_pass: DataPass | None = None
+        self.loading_info: LoadingInfo | None = None
         # The generator of the last `fit`, which keeps its own place.
         self.generator: Any = None
         self._running: _Running | None = None
@@ -93,6 +96,14 @@ class Engine:
         self._declare()
         return {name: x for name, x in self.backend.variables.items() if x.spec.role in wanted}
 
+    def weights(self) -> dict[str, Variable]:
+        """Those that train, and those that only the hparams keep from it."""
+        return {
+            name: x
+            for name, x in self.variables(Role.WEIGHT, Role.FROZEN_WEIGHT).items()
+            if x.spec.role == Role.WEIGHT or is_frozen(self.hparams, name)
+        }
+
     def local_rows(self) -> list[int]:
         """The rows of a full batch that this process's devices read."""
         batch_size = self.hparams.batch_size
@@ -101,10 +112,14 @@ class Engine:
         return [start + row for start in range(0, batch_size, size) for row in own]
 
     def totals(self) -> Totals:
-        return Totals(counts_tokens=self.hparams.problem_hparams is not None)
+        has_task_head = getattr(self.feeder.formats[ModeKeys.TRAIN], "has_task_head", False)
+        return Totals(counts_tokens=bool(self.hparams.problem_hparams) and not has_task_head)
 
     def _load(self, step: Step, signature: Signature, batch: Mapping[str, Any]) -> Loaded:
         self._declare()
+        is_new = step.kind == "train" and (step, signature) not in self.executor.loaded
+        if is_new and self.weights() and not self.variables(Role.WEIGHT):
+            raise MeshformerError("frozen_weights leaves no weight to train. Remove a pattern.")
         with naming_features(batch):
             return self.executor.load(step, signature)
 
@@ -180,7 +195,7 @@ class Engine:
                 "gradient_norm": float(last["gradient_norm"]),
                 "flops": sum(program.flops for program, _ in running.loaded),
             }
-            if self.hparams.problem_hparams:
+            if totals.counts_tokens:
                 logs["tokens"] = round(totals.loss_weight)
             self._advance(logs, applied=bool(float(last[PROCEED])))
             return StepResult(self.state.step, logs, totals)
@@ -221,6 +236,16 @@ class Engine:
         parts = self._run_in_parts(ModeKeys.PREDICT, batch, rows)
         outputs = np.concatenate([np.asarray(part["outputs"])[:real] for part, real in parts])
         return self.feeder.formats[ModeKeys.PREDICT].finish_predictions(outputs, as_arrays(batch))
+
+    def run_prepared(self, kind: str, batch: Batch, rows: int) -> dict[str, np.ndarray]:
+        """A step that changes nothing, filled up to `rows`. Gives the real rows of its outputs."""
+        feed = make_feed(batch, rows, self.seed)
+        _, run = self._load(Step(kind), signature_of(feed), batch)
+        batch_dims = len(self.feeder.formats[ModeKeys.PREDICT].batch_axes(rows))
+        return {
+            name: np.asarray(x).reshape(rows, *x.shape[batch_dims:])[: _real_rows(feed)]
+            for name, x in run(feed).items()
+        }
 
     def gradients(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
         arrays = as_arrays(batch)

@@ -119,7 +119,8 @@ def with_class_weight(model: BatchFormat, batch: Batch, class_weight: Any) -> Ba
     if "targets" not in batch:
         raise MeshformerError('class_weight needs classes: give y, or the feature "targets".')
     labels = batch["targets"]
-    is_sequence = model.problem_hparams is not None or "targets" in model.sequence_features
+    has_tokens = model.problem_hparams is not None and not getattr(model, "has_task_head", False)
+    is_sequence = has_tokens or "targets" in model.sequence_features
     if labels.ndim > 1 + is_sequence and labels.shape[-1] > 1:
         labels = labels.argmax(-1)
     labels = labels.reshape(labels.shape[: 1 + is_sequence]).round()

@@ -102,6 +102,7 @@ def evaluate(
     logs = totals.report()
     for name in filter(None, by_name):
         logs |= {f"{name}/{metric}": value for metric, value in by_name[name].report().items()}
+    callbacks.call_ours("on_test_metrics", logs)
     callbacks.call("on_test_end", dict(logs))
     return logs
 

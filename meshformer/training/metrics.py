@@ -25,7 +25,7 @@ class Totals:
     """Every metric is a sum and a count, so each token or example counts once, in any batching."""
 
     def __init__(self, counts_tokens: bool) -> None:
-        self._counts_tokens = counts_tokens
+        self.counts_tokens = counts_tokens
         self._sums: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
 
     @property
@@ -53,9 +53,12 @@ class Totals:
         }
 
     def report(self) -> Logs:
-        """The means and, for a model of tokens, their number and the perplexity."""
+        """The means, a classifier's macro F1, and the tokens' number and perplexity."""
         logs = self.means()
-        if self._counts_tokens:
+        classes = [name for name in logs if name.startswith("f1/") and self._sums[name][1]]
+        if classes and "f1" not in logs:
+            logs["f1"] = sum(logs[name] for name in classes) / len(classes)
+        if self.counts_tokens:
             logs["perplexity"] = math.exp(min(logs["loss"], 700))
             logs["tokens"] = round(self.loss_weight)
         return logs

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import re
 import socket
 import sys
+import textwrap
 import time
 from pathlib import Path
 from typing import Any
@@ -101,13 +103,22 @@ class TensorBoard(Reporter):
         self._files: dict[str, Path] = {}
 
     def report(self, step: int, split: str, metrics: Logs) -> None:
+        from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+
+        self._write(step, split, [scalar_pb(name, float(x)) for name, x in metrics.items()])
+
+    def report_text(self, step: int, split: str, name: str, text: str) -> None:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        # It is shown as Markdown, in which an indented block stays as it is.
+        self._write(step, split, [text_pb(name, textwrap.indent(text, "    "))])
+
+    def _write(self, step: int, split: str, summaries: list[Any]) -> None:
         # TensorBoard's own file writer would load TensorFlow.
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.plugins.scalar.summary_v2 import scalar_pb
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         now = time.time()
-        summaries = (scalar_pb(name, float(value)) for name, value in metrics.items())
         events = [Event(wall_time=now, step=step, summary=summary) for summary in summaries]
         with self._folder.writing():
             if split not in self._files:
@@ -136,7 +147,7 @@ def describe(metrics: Logs) -> str:
         for name, value in metrics.items()
         if name.removeprefix("val_") not in hidden
         and not name.endswith("_per_second")
-        and "expert_load/" not in name
+        and not re.search(r"expert_load/|(^|[_/])f1/", name)
         and (name.endswith("/loss") or name.rpartition("/")[0] not in named_sets)
     ]
     if "learning_rate" in metrics:

@@ -4,13 +4,16 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from meshformer.checkpoint import CheckpointStore, DamagedCheckpointError, UnreadableCheckpointError
-from meshformer.checkpoint.snapshot import Snapshot, check_shapes
+from meshformer.checkpoint.matching import Match, match_weights
+from meshformer.checkpoint.snapshot import ShapeError, Snapshot
+from meshformer.config.architecture import ADAPTERS, ARCHITECTURE
 from meshformer.config.errors import MeshformerError
-from meshformer.config.hparams import ARCHITECTURE, HParams
+from meshformer.config.hparams import HParams
 from meshformer.config.mesh import Region
 from meshformer.program import Role, Variable
 from meshformer.training.engine import Engine
@@ -20,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def weight_shapes(engine: Engine) -> dict[str, tuple[int, ...]]:
-    return {name: weight.spec.shape for name, weight in engine.variables(Role.WEIGHT).items()}
+    return {name: weight.spec.shape for name, weight in engine.weights().items()}
 
 
 def assign(variables: Mapping[str, Variable], read: Callable[[str, Region], np.ndarray]) -> None:
@@ -29,27 +32,16 @@ def assign(variables: Mapping[str, Variable], read: Callable[[str, Region], np.n
         variables[name].assign(functools.partial(read, name))
 
 
-class _ShapeError(MeshformerError):
-    pass
-
-
-def check_fit(engine: Engine, snapshot: Snapshot) -> None:
-    found = {n: snapshot.shapes[n] for n, role in snapshot.roles.items() if role == Role.WEIGHT}
-    try:
-        check_shapes(found, weight_shapes(engine), snapshot.name)
-    except MeshformerError as error:
-        raise _ShapeError(error) from None
-
-
 @contextlib.contextmanager
 def naming_changes(before: HParams, after: HParams) -> Iterator[None]:
     """Where stored weights do not fit, says which hparams are not those that they had."""
     try:
         yield
-    except _ShapeError as error:
+    except ShapeError as error:
         old, new = before.values(), after.values()
-        names = [*ARCHITECTURE, *sorted(new.keys() - HParams().names())]
-        names += ["max_length"] * (after.position_encoding == "learned")
+        names = [*ARCHITECTURE, *ADAPTERS, *sorted(new.keys() - HParams().names())]
+        has_table = after.position_encoding == "learned"
+        names += ["max_length"] * (has_table and not after.builtin.max_position_embeddings)
         changes = [
             f"{n} was {old.get(n)} and is now {new[n]}" for n in names if old.get(n) != new[n]
         ]
@@ -59,12 +51,14 @@ def naming_changes(before: HParams, after: HParams) -> Iterator[None]:
         ) from None
 
 
-def restore(engine: Engine, snapshot: Snapshot, weights_only: bool = False) -> None:
+def restore(
+    engine: Engine, snapshot: Snapshot, weights_only: bool = False, match: Match = Match.EXACT
+) -> None:
     """Sets the model and the step and, unless `weights_only`, what further training needs.
 
     A variable that is not set from the snapshot has its initial value.
     """
-    check_fit(engine, snapshot)
+    engine.loading_info = match_weights(snapshot, weight_shapes(engine), match)
     saved, variables = snapshot.state, engine.variables()
     fitting = {name for name, x in variables.items() if snapshot.shapes.get(name) == x.spec.shape}
     # Adam and AdamW keep the same state; a checkpoint from before the first step has none.
@@ -80,6 +74,7 @@ def restore(engine: Engine, snapshot: Snapshot, weights_only: bool = False) -> N
     for name, variable in engine.variables(*Role).items():
         if variable.exists and name not in chosen:
             variable.reset()
+        variable.stored_in = snapshot.frozen_in.get(name) if name in chosen else None
 
     engine.state = state = TrainingState(snapshot.step, loss_scale=engine.state.loss_scale)
     if weights_only:
@@ -95,25 +90,39 @@ def restore(engine: Engine, snapshot: Snapshot, weights_only: bool = False) -> N
 
 
 def restore_newest(
-    engine: Engine, store: CheckpointStore, step: int | None = None, weights_only: bool = False
+    engine: Engine,
+    store: CheckpointStore,
+    step: int | None = None,
+    weights_only: bool = False,
+    match: Match = Match.EXACT,
 ) -> list[int]:
     """Restores `step`, or else the newest checkpoint that is whole. Gives the damaged steps."""
-    cluster = engine.backend.cluster
+    use = functools.partial(restore, engine, weights_only=weights_only, match=match)
+    return use_newest(store, step, use, engine.backend.cluster.exchange)
+
+
+def use_newest(
+    store: CheckpointStore,
+    step: int | None,
+    use: Callable[[Snapshot], None],
+    exchange: Callable[[Any], list[Any]] = lambda x: [x],
+) -> list[int]:
+    """Damage shows only as tensors are read, so `use` is tried on one checkpoint after another."""
     damaged: list[int] = []
-    candidates = cluster.exchange(store.steps()[::-1] if step is None else [step])[0]
+    candidates = exchange(store.steps()[::-1] if step is None else [step])[0]
     if not candidates:
         raise MeshformerError(f"there is no checkpoint in {store.root} yet.")
     for candidate in candidates:
         complaint = failure = None
         try:
-            restore(engine, store.open(candidate).snapshot(), weights_only)
+            use(store.open(candidate).snapshot())
         except DamagedCheckpointError as error:
             complaint = str(error)
         except UnreadableCheckpointError as error:
             failure = str(error)
-        if failure := next(filter(None, cluster.exchange(failure)), None):
+        if failure := next(filter(None, exchange(failure)), None):
             raise UnreadableCheckpointError(failure)
-        if not (complaint := next(filter(None, cluster.exchange(complaint)), None)):
+        if not (complaint := next(filter(None, exchange(complaint)), None)):
             return damaged
         if candidate != candidates[-1]:
             log.warning(f"{complaint} Trying the one before it.")

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import shutil
+from collections.abc import Iterable
 from typing import Any
 
 from meshformer import process
@@ -13,7 +14,19 @@ from meshformer.checkpoint import (
     write_part,
 )
 from meshformer.config.errors import MeshformerError, RunError
+from meshformer.program import Role, Variable
 from meshformer.training.engine import Engine
+
+# Stands for the folder of frozen weights until it has its name.
+_BEING_WRITTEN = "being written"
+
+
+def _slices(variables: Iterable[Variable]) -> list[Slice]:
+    return [
+        Slice(x.spec.name, x.spec.shape, region, value)
+        for x in variables
+        for region, value in x.slices()
+    ]
 
 
 class Saver:
@@ -25,25 +38,46 @@ class Saver:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "meshformer-checkpoint")
         self._pending: tuple[int, dict[str, Any], concurrent.futures.Future[None]] | None = None
 
-    def save(self, eval_loss: float | None = None) -> None:
+    def _frozen(self) -> list[Variable]:
+        return [x for x in self._engine.weights().values() if x.spec.role == Role.FROZEN_WEIGHT]
+
+    def _frozen_folder(self, frozen: list[Variable]) -> str | None:
+        """The one of this run that holds them all as they are."""
+        name, *others = {x.stored_in for x in frozen}
+        is_there = name and not others and self._store.has_frozen(name)
+        return self._cluster.exchange(name if is_there else None)[0]
+
+    def save(
+        self, eval_loss: float | None = None, eval_metric: dict[str, Any] | None = None
+    ) -> None:
+        """`eval_metric` has the `name` and `value` of one, and whether `best` is max or min."""
         self.wait()
-        engine = self._engine
-        variables = engine.variables()
-        specs = [x.spec for x in variables.values() if x.exists or x.spec.role.defines_model]
-        slices = [
-            Slice(spec.name, spec.shape, region, value)
-            for spec in specs
-            for region, value in variables[spec.name].slices()
+        engine, frozen = self._engine, self._frozen()
+        variables = [
+            x for x in engine.variables().values() if x.exists or x.spec.role.defines_model
         ]
         state = {
             **dataclasses.asdict(engine.state),
             "optimizer": engine.hparams.optimizer,
-            "roles": {spec.name: spec.role for spec in specs},
+            "roles": {x.spec.name: x.spec.role for x in variables},
             "eval_loss": eval_loss,
+            "eval_metric": eval_metric,
             "data_pass": engine.data_pass,
+            "frozen": (self._frozen_folder(frozen) or _BEING_WRITTEN) if frozen else None,
         }
-        folder = self._store.partial_folder(state.pop("step"))
-        writing = self._thread.submit(write_part, folder, self._cluster.index, slices)
+        step, apart = state.pop("step"), set(frozen)
+        slices = _slices(x for x in variables if x not in apart)
+        parts = {self._store.partial_folder(step): slices}
+        if state["frozen"] == _BEING_WRITTEN:
+            parts[self._store.frozen_partial_folder(step)] = _slices(frozen)
+            for variable in frozen:
+                variable.stored_in = _BEING_WRITTEN
+
+        def write() -> None:
+            for folder in list(parts):
+                write_part(folder, self._cluster.index, parts.pop(folder))
+
+        writing = self._thread.submit(write)
         self._pending = engine.step, state, writing
         # The next update copies what is still being written, so there must be room for it twice.
         needed = 2 * sum(part.value.nbytes for part in slices) * cluster_spec().local_size
@@ -63,10 +97,16 @@ class Saver:
         failures = list(filter(None, self._cluster.exchange(error and str(error))))
         if not failures and self._cluster.is_chief:
             try:
+                if state["frozen"] == _BEING_WRITTEN:
+                    state["frozen"] = self._store.commit_frozen(step, self._cluster.size)
                 self._store.commit(step, state, self._cluster.size)
                 self._store.prune(self._keep)
             except MeshformerError as failure:
                 failures = [str(failure)]
-        if failures := self._cluster.exchange(failures)[0]:
+        failures, frozen = self._cluster.exchange([failures, state["frozen"]])[0]
+        for variable in self._frozen():
+            if variable.stored_in == _BEING_WRITTEN:
+                variable.stored_in = None if failures else frozen
+        if failures:
             shutil.rmtree(self._store.partial_folder(step), ignore_errors=True)
             raise RunError(failures[0]) from error

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from meshformer.backends import cluster_spec
 from meshformer.checkpoint import DamagedCheckpointError
+from meshformer.checkpoint.matching import LoadingInfo, Match, match_weights
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.checkpoint.snapshot import check_shapes
 from meshformer.config.errors import MeshformerError, check_count, suggestion
@@ -20,19 +21,19 @@ from meshformer.config.modes import ModeKeys
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.schedule import warn_if_short
 from meshformer.data import Vocabulary
-from meshformer.decoding.chatting import answer
 from meshformer.decoding.generation import Generator
-from meshformer.decoding.options import DecodeOptions
 from meshformer.program import Role
 from meshformer.program.stored import Precompiled
 from meshformer.training import loops
 from meshformer.training.assembly import make_engine, model_name
 from meshformer.training.batch_sources import open_source, split_off, unpack
 from meshformer.training.callbacks import Callbacks, History, listed
+from meshformer.training.inference import Inference
 from meshformer.training.metrics import Logs
 from meshformer.training.reporting import EpochProgress
-from meshformer.training.restoring import assign, check_fit, naming_changes, weight_shapes
+from meshformer.training.restoring import assign, naming_changes, weight_shapes
 from meshformer.training.saving import Saver
+from meshformer.training.texts import TextEncoder, strings_in
 
 if TYPE_CHECKING:
     from meshformer.models.base import MtfModel
@@ -62,7 +63,7 @@ def _validated_epochs(epochs: range, frequency: Any) -> set[int]:
     return {epoch for epoch in epochs if epoch + 1 in frequency}
 
 
-class Trainer:
+class Trainer(Inference):
     """A model with its weights on a mesh. It keeps its own copy of `hparams`.
 
     A transformer learns its vocabulary's size from `vocab_size`, from `vocabulary` (which also
@@ -98,6 +99,17 @@ class Trainer:
     @property
     def seed(self) -> int:
         return self.engine.seed
+
+    @property
+    def loading_info(self) -> LoadingInfo | None:
+        """Which weights were `taken` from its source, which are `new`, and which `unused`."""
+        return self.engine.loading_info
+
+    def _encoded(self, x: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        if texts := strings_in(x):
+            model = self.engine.feeder.formats[ModeKeys.TRAIN]
+            x, y = TextEncoder(model, self.vocabulary).features(texts, y)
+        return x, y, sample_weight
 
     def build(self, batch: Mapping[str, Any], mode: ModeKeys = ModeKeys.PREDICT) -> None:
         """Gives the weights their shapes, for a model that learns them from its first batch.
@@ -150,8 +162,9 @@ class Trainer:
     ) -> History:
         """Trains as Keras's `fit` does. `batch_size` defaults to `hparams.batch_size`.
 
-        `x` and `y` are inputs and targets. Or `x` is a dict of features, a language model's ids,
-        or a dataset or generator of batches: `x`, `(x, y)` or `(x, y, sample_weight)`.
+        `x` and `y` are inputs and targets, as ids or strings. Or `x` is a dict of features, a
+        language model's ids or texts, or a dataset or generator of batches: `x`, `(x, y)` or
+        `(x, y, sample_weight)`.
         """
         if cluster_spec().is_evaluator:
             raise MeshformerError(
@@ -160,11 +173,13 @@ class Trainer:
             )
         check_count("epochs", epochs, least=0)
         check_count("initial_epoch", initial_epoch, least=0)
-        span, parts = range(initial_epoch, epochs), (x, y, sample_weight)
+        span, parts = range(initial_epoch, epochs), self._encoded(x, y, sample_weight)
         validated = _validated_epochs(span, validation_freq)
         held_out, argument = None, "validation_data"
         if validation_data is not None:
-            held_out = unpack(validation_data, self.engine, ModeKeys.EVAL)
+            is_texts = isinstance(validation_data, list) and strings_in(validation_data)
+            given = (validation_data,) if is_texts else validation_data
+            held_out = self._encoded(*unpack(given, self.engine, ModeKeys.EVAL))
         elif validation_split:
             (parts, held_out), argument = (
                 split_off(self.engine, parts, validation_split),
@@ -208,7 +223,8 @@ class Trainer:
 
         Without `return_dict` they come as in Keras: a list, or the loss if there is no metric.
         """
-        source = open_source(self.engine, ModeKeys.EVAL, (x, y, sample_weight), batch_size)
+        parts = self._encoded(x, y, sample_weight)
+        source = open_source(self.engine, ModeKeys.EVAL, parts, batch_size)
         source.check_steps("steps", steps)
         called = self._callbacks(listed(callbacks), verbose, steps or source.length)
         with contextlib.closing(called):
@@ -224,35 +240,13 @@ class Trainer:
         callbacks: Any = None,
     ) -> np.ndarray:
         """The model's output for each row, in order. A transformer's [:, i] score targets[:, i]."""
-        source = open_source(self.engine, ModeKeys.PREDICT, (x, None, None), batch_size)
+        source = open_source(
+            self.engine, ModeKeys.PREDICT, self._encoded(x, None, None), batch_size
+        )
         source.check_steps("steps", steps)
         called = self._callbacks(listed(callbacks), verbose, steps or source.length)
         with contextlib.closing(called):
             return loops.predict(self.engine, source.take(steps), called, source.rows)
-
-    def generate(self, inputs: Any, return_scores: bool = False, **options: Any) -> Any:
-        """Decodes each input, or continues each prompt: ids for ids, strings for strings.
-
-        `options` are those of `DecodeOptions`. Ids come as a padded array that includes each end
-        token. With `return_beams` there is one more axis; with `return_scores`, a pair.
-        """
-        options.setdefault("write_beam_scores", return_scores)
-        outputs, scores = self.generator.generate(inputs, self.vocabulary, options)
-        return (outputs, scores) if return_scores else outputs
-
-    def chat(
-        self,
-        messages: Any,
-        tools: Any = None,
-        on_text: Callable[[str], object] | None = None,
-        **options: Any,
-    ) -> str:
-        """The assistant's next answer. `on_text` is given it piece by piece, as it is made.
-
-        `messages` are dicts of `role` and `content`, and `options` those of `generate`.
-        """
-        settings = DecodeOptions().update(**options)
-        return answer(self.generator, self.vocabulary, messages, settings, tools, on_text)
 
     def count_params(self) -> int:
         return sum(map(math.prod, weight_shapes(self.engine).values()))
@@ -265,7 +259,7 @@ class Trainer:
         arrays = {name: np.asarray(value, np.float32) for name, value in weights.items()}
         shapes = {name: array.shape for name, array in arrays.items()}
         check_shapes(shapes, weight_shapes(self.engine), "the given dict")
-        assign(self.engine.variables(Role.WEIGHT), lambda name, region: arrays[name][region])
+        assign(self.engine.weights(), lambda name, region: arrays[name][region])
 
     def get_slot(self, weight: str, slot: str) -> np.ndarray:
         """The optimizer's state for a weight: `m` and `v`, or Adafactor's `vr` and `vc`."""
@@ -300,8 +294,10 @@ class Trainer:
         present = model.dimensions if model else ()
         splits = [f"{dim} over {axis}" for dim, axis in mesh.layout.items() if dim in present]
         splits += [f"stored {dim} over {axis}" for dim, axis in mesh.storage.items()]
+        trained = sum(math.prod(x.spec.shape) for x in self.engine.variables(Role.WEIGHT).values())
+        of_which = f" of which {trained:,} train" * (trained < size)
         lines = {
-            "model": f"{self.settings.model}, {size:,} parameters, "
+            "model": f"{self.settings.model}, {size:,} parameters{of_which}, "
             f"{hparams.activation_dtype}, {hparams.optimizer}",
             "mesh": f"{axes} ({backend.target.mesh_impl}) on {devices}",
             "split": ", ".join(splits) or "nothing",
@@ -323,7 +319,11 @@ class Trainer:
                 folder.checkpoints.clean_up()
                 if self.vocabulary:
                     self.vocabulary.save(folder.path)
-            folder.write_settings(dataclasses.replace(self.settings, features=features))
+            origin = self.settings.origin
+            if origin and not self.hparams.builtin.lora_rank:
+                origin = origin.without_name()
+            settings = dataclasses.replace(self.settings, features=features, origin=origin)
+            folder.write_settings(settings)
         self.backend.cluster.barrier()
 
     def check_folder(self, folder: RunFolder) -> None:
@@ -331,7 +331,8 @@ class Trainer:
         stored = folder.read_settings().hparams if folder.exists() else self.hparams
         for step in folder.checkpoints.steps()[-1:]:
             with contextlib.suppress(DamagedCheckpointError), naming_changes(stored, self.hparams):
-                check_fit(self.engine, folder.checkpoints.open(step).snapshot())
+                snapshot = folder.checkpoints.open(step).snapshot()
+                match_weights(snapshot, weight_shapes(self.engine), Match.EXACT)
 
     def save(self, path: str | Path) -> None:
         """Writes a run's folder that `mf.load` and the command line open, on any mesh."""

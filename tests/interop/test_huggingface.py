@@ -202,7 +202,7 @@ def test_a_model_trained_here_exports_as_llama(cli, tmp_path, monkeypatch):
 
     assert "is not empty" in cli(*flags, f"--export_dir={tmp_path}/out", status=2).err
     cli(*flags, f"--export_dir={tmp_path}/half", "--hparams=master_dtype=bfloat16")
-    tensors = files.Tensors(tmp_path / "half")
+    tensors = files.Tensors(*files.weight_files(tmp_path / "half"))
     assert {tensors.read(name, np.s_[:1]).dtype.name for name in tensors.shapes} == {"bfloat16"}
 
 
@@ -217,12 +217,12 @@ def test_an_export_that_would_differ_is_refused(cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("gpt2", {"model_type": "bert"}, "architecture bert is not supported"),
+        ("gpt2", {"model_type": "opt"}, "architecture opt is not supported"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "mish"}, "activation_function=mish"),
         ("gpt2", {"n_head": "four"}, "wrong kind"),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling=.*llama3"),
-        ("llama", {"attention_bias": True}, "attention_bias=True"),
+        ("llama", {"mlp_bias": True}, "mlp_bias=True"),
         ("t5", {"quantization_config": {"bits": 4}}, "quantization_config"),
     ],
 )

@@ -7,12 +7,14 @@ from typing import Protocol
 import numpy as np
 
 from meshformer.data.batching.packing import PackedRows, rows_in_order
+from meshformer.data.store.labels import LabelSplit
 from meshformer.data.store.splits import ExampleSplit, PairSplit, Split, TextSplit
 
 Row = dict[str, np.ndarray]
 
 # What a language model reads before an example's first target, in place of the start id.
 START = "targets_start"
+LABEL = "label"
 
 
 class Rows(Protocol):
@@ -29,10 +31,14 @@ class Rows(Protocol):
         """All of the split, once."""
 
 
-def rows_of(split: Split, max_length: int, pack: bool, start_id: int = 0) -> Rows:
+def rows_of(
+    split: Split, max_length: int, pack: bool, start_id: int = 0, labels: Sequence[str] = ()
+) -> Rows:
     if isinstance(split, TextSplit):
         return _TextRows(split, max_length, start_id)
     split.report_cuts(max_length)
+    if isinstance(split, LabelSplit):
+        return _LabelRows(split, max_length, labels)
     kind = _ExampleRows if isinstance(split, ExampleSplit) else _PairRows
     return kind(split, max_length, pack)
 
@@ -141,3 +147,19 @@ class _ExampleRows(_PairRows):
         row = packed("targets", [x[1:] for x in ids], self._max_length)
         row["targets_mask"] = np.concatenate([x[1:][: self._max_length] for x in counted])
         return row | {START: np.array([0, *(x[0] for x in ids)])[row["targets_segmentation"]]}
+
+
+class _LabelRows(_PairRows):
+    def __init__(self, split: LabelSplit, max_length: int, labels: Sequence[str]) -> None:
+        super().__init__(split, max_length, pack=False)
+        self._classes = np.array(split.classes(labels))
+
+    def keys(self, training: bool) -> list[str]:
+        return ["inputs", "inputs_segmentation", LABEL]
+
+    def _row(self, indices: list[int]) -> Row:
+        (ids, label), room = self._split[indices[0]], self._max_length
+        if len(ids) > room and self._split.source.problem.has_inputs:
+            # An encoder was trained to find its end token.
+            ids = np.concatenate([ids[: room - 1], ids[-1:]])
+        return packed("inputs", [ids], room) | {LABEL: self._classes[label]}

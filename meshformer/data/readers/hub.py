@@ -1,11 +1,19 @@
-"""What to tell a user when the Hugging Face hub gives no file."""
+"""Names on the Hugging Face hub, and what to tell a user when it gives no file."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from meshformer.config.errors import MeshformerError
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`owner/model`, and the branch, tag or commit after its `@`."""
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
 
 
 @contextlib.contextmanager
@@ -22,6 +30,8 @@ def naming_hub_failures(subject: str) -> Iterator[None]:
             advice = f"It is gated: accept its terms on its page there, and then {_LOG_IN}"
         elif any(isinstance(cause, errors.RepositoryNotFoundError) for cause in causes):
             advice = f"Check the name. If it is private, {_LOG_IN}"
+        elif any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
+            advice = "What follows the @ must be one of its branches, tags or commits"
         raise MeshformerError(
             f"{subject} cannot be fetched from the Hugging Face hub ({reason}). {advice}."
         ) from error

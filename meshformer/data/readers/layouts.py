@@ -1,6 +1,7 @@
 """Which fields of a table make an example: the flags say, or a layout that the field uses."""
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,10 @@ class Layout:
         if not self.doubt:
             logger.info("%s: reading %s.", table.name, self.description)
             return
+        flags = "--input_column or --input_template" if self.kind == Kind.LABELS else _FLAGS
         logger.warning(
             f"{table.name}: reading {self.description}, {self.doubt}. Choose among "
-            f"{quoted(table.columns)} with {_FLAGS}."
+            f"{quoted(table.columns)} with {flags}."
         )
 
 
@@ -69,6 +71,24 @@ def choose_layout(
     if has_inputs or inputs:
         return chooser.known_pair() or chooser.usual_pair() or chooser.guessed_pair()
     return chooser.known_pair() or chooser.text() or chooser.usual_pair() or chooser.only_text()
+
+
+def labelled_layout(table: Table, inputs: Template | None, label: str) -> Layout:
+    label = named_column(table, label, "--label_column")
+    inputs = inputs and inputs.renamed(lambda x: named_column(table, x, "the inputs"))
+    text, doubt = (
+        (inputs, "") if inputs else _Chooser(table, None, Template.of(label), True).subject()
+    )
+    if label in text.fields:
+        raise MeshformerError(f"{table.name}: {label!r} is both the text and the label. Name two.")
+
+    def sample(record: Record) -> dict[str, Any]:
+        # pandas writes whole numbers as 1.0 where one is missing.
+        name = re.sub(r"^(-?\d+)\.0$", r"\1", text_of(record, label).strip())
+        return {"inputs": text.fill(record), "targets": name}
+
+    description = f"texts from {' + '.join(map(repr, text.fields))} and labels from {label!r}"
+    return Layout(Kind.LABELS, [*text.fields, label], description, sample, doubt)
 
 
 class _Chooser:
@@ -243,6 +263,19 @@ class _Chooser:
             return "holds ids or file names" if is_label(self._table, name) else "holds bytes"
 
         return "".join(f" {x!r} {reason(x)}." for x in self._open[:20] if x not in self._free)
+
+    def subject(self) -> tuple[Template, str]:
+        """The column that a classifier reads, and the doubt about it."""
+        texts = self._texts
+        column = texts[0] if len(texts) == 1 else self._find("text sentence review content", texts)
+        if column is None:
+            raise NoLayoutError(
+                f"{self._table.name}: which column holds the text to classify? Choose "
+                f"{quoted(texts or self._open)} with --input_column, or join several with "
+                "--input_template."
+            )
+        others = [name for name in texts if name != column]
+        return Template.of(column), f"and not {quoted(others)}" * bool(others)
 
     def text(self) -> Layout | None:
         column = self._find("text")

@@ -29,7 +29,7 @@ from meshformer.data.readers.files import (
 )
 from meshformer.data.readers.first_layouts import first_choice
 from meshformer.data.readers.json_files import read_json_table, starts_like_json
-from meshformer.data.readers.layouts import Layout, NoLayoutError, choose_layout
+from meshformer.data.readers.layouts import Layout, NoLayoutError, choose_layout, labelled_layout
 from meshformer.data.readers.records import Numbered, RecordError, Table
 from meshformer.data.readers.tables import Warn, read_table
 from meshformer.data.readers.templates import Template, fields_of
@@ -60,13 +60,16 @@ class OwnFiles(Problem):
     encoding: str | None = None
     input_template: str | None = None
     target_template: str | None = None
+    label_column: str | None = None
     # The version of the readers, which is 1 for a run of the first release.
     reading: int = READING
 
     def __post_init__(self) -> None:
         self._sides = [
             _side(self.input_column, self.input_template, "--input_template"),
-            _side(self.target_column, self.target_template, "--target_template"),
+            _side(
+                self.label_column or self.target_column, self.target_template, "--target_template"
+            ),
         ]
         # The bytes before the file that is being read, those of all files, and that file.
         self._progress: tuple[int, int, InputFile | None] = 0, 0, None
@@ -75,9 +78,9 @@ class OwnFiles(Problem):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Without templates it is that of the first release, so that its folders are found."""
-        fields = dataclasses.astuple(self)[:-1]
-        return fields if any(fields[-2:]) else fields[:-2]
+        """Without newer flags it is that of the first release, so that its folders are found."""
+        *fields, labels, _ = dataclasses.astuple(self)
+        return (*fields, labels) if labels else tuple(fields if any(fields[-2:]) else fields[:-2])
 
     def source_files(self) -> list[Path]:
         return find_files(self.data) + (find_files(self.targets) if self.targets else [])
@@ -97,6 +100,8 @@ class OwnFiles(Problem):
     @cached_property
     def kind(self) -> Kind:
         """That of the first file that holds anything."""
+        if self.label_column:
+            return Kind.LABELS
         if self.has_inputs or self.targets:
             return Kind.PAIRS if self.has_inputs else Kind.EXAMPLES
         for path in find_files(self.data):
@@ -148,6 +153,22 @@ class OwnFiles(Problem):
                 yield from self._read(file, warn, said)
         self._is_known = True
 
+    def every_sample(self) -> Iterator[Sample]:
+        """One for each record, even an empty one, or for each line of a file that is no table."""
+        for path in find_files(self.data):
+            file = InputFile(path, self.encoding)
+            table, layout = self._open(file, logger.warning)
+            if not table and file.suffix in TABLE_SUFFIXES:
+                table, layout = dataclasses.replace(self, has_inputs=True)._open(
+                    file, logger.warning
+                )
+            if table and layout:
+                layout.report(table)
+                for number, sample in _samples(table, layout):
+                    yield sample | {"where": f"{file}, {table.unit} {number}"}
+            elif not table:
+                yield from ({"targets": line} for line in file.lines())
+
     def _open(self, file: InputFile, warn: Warn) -> tuple[Table | None, Layout | None]:
         """No table for running text, and no layout for a table without records."""
         inputs, targets = self._sides
@@ -157,7 +178,7 @@ class OwnFiles(Problem):
         elif file.suffix in JSON_SUFFIXES or (is_asked and starts_like_json(file)):
             table = read_json_table(file)
         elif is_asked:
-            width = 2 if self.has_inputs or inputs else 1
+            width = 2 if self.has_inputs or inputs or self.label_column else 1
             table = read_table(file, fields_of(self._sides), width, warn)
         elif file.suffix in TABLE_SUFFIXES and self.reading > 1 and _has_known_header(file):
             table = read_table(file, [], 1, warn)
@@ -165,6 +186,8 @@ class OwnFiles(Problem):
             return None, None
         if not table.probe:
             return table, None
+        if self.label_column:
+            return table, labelled_layout(table, inputs, self.label_column)
         if self.reading == 1 and not (self.input_template or self.target_template):
             given = [
                 x and named_column(table, x, "a side")

@@ -10,6 +10,7 @@ import numpy as np
 
 from meshformer import process
 from meshformer.config.errors import MeshformerError
+from meshformer.config.problem_hparams import MAX_LABELS
 from meshformer.data.problem import EncodedProblem, Kind, Sample
 from meshformer.data.store.source import TextSource
 from meshformer.data.vocabularies.base import Vocabulary, joined
@@ -32,6 +33,7 @@ class Block(NamedTuple):
     ends: np.ndarray
     findings: Findings
     answers: np.ndarray | None = None
+    has_conversations: bool = False
 
 
 # A text, and whether a sequence begins and ends with it.
@@ -74,17 +76,21 @@ class Encoder:
         """An example is two sequences: all before its first answer, and the rest."""
         if self.vocabulary.chat_template:
             group = [_as_conversation(x) if x.get("is_instruction") else x for x in group]
-        conversations = iter(self._conversations([x for x in group if "messages" in x]))
-        prompts = iter(self._prompts([x for x in group if "messages" not in x]))
+        conversations = iter(self.conversations([x for x in group if "messages" in x]))
+        prompts = itertools.starmap(
+            self._ended, self.prompts([x for x in group if "messages" not in x])
+        )
         rows = [next(conversations if "messages" in x else prompts) for x in group]
         lengths = [
             (first := [*mask.tolist(), True].index(True), len(mask) - first) for _, mask in rows
         ]
         ids, answers = (np.concatenate(part) for part in zip(*rows, strict=True))
         texts = [text for sample in group for text in texts_of(sample)]
-        return Block(ids, np.cumsum(lengths), self._findings(texts, ids), answers)
+        talks = any("messages" in sample for sample in group)
+        return Block(ids, np.cumsum(lengths), self._findings(texts, ids), answers, talks)
 
-    def _conversations(self, samples: Sequence[Sample]) -> list[tuple[np.ndarray, np.ndarray]]:
+    def conversations(self, samples: Sequence[Sample]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each, and which of them are of answers."""
         rows = []
         for sample in samples:
             try:
@@ -97,8 +103,8 @@ class Encoder:
             for ids, answers in (self.vocabulary.encode_pieces(rows) if rows else ())
         ]
 
-    def _prompts(self, samples: Sequence[Sample]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """A prompt has the ids that it will have alone, when the model is asked to continue it."""
+    def prompts(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], list[int]]]:
+        """Each prompt with the ids that it has when it is continued, and its answer."""
         vocabulary, prefix = self.vocabulary, self.vocabulary.start_ids
         prompts = self._encode([x["inputs"] for x in samples])
         wholes = self._encode([x["inputs"] + x["targets"] for x in samples])
@@ -109,9 +115,23 @@ class Encoder:
             if not (is_known and len(answer) and np.array_equal(whole[: len(prompt)], prompt)):
                 (answer,) = self._encode([sample["targets"]])
             head = [] if prompt[:1].tolist() == prefix[:1] else prefix
-            end = [] if answer[-1:].tolist() == [vocabulary.eos_id] else [vocabulary.eos_id]
-            ids = np.concatenate([head, prompt, answer, end]).astype(np.int32)
-            yield ids, np.arange(len(ids)) >= len(head) + len(prompt)
+            yield head + prompt.tolist(), answer.tolist()
+
+    def _ended(self, prompt: list[int], answer: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        end = [] if answer[-1:] == [self.vocabulary.eos_id] else [self.vocabulary.eos_id]
+        ids = np.array(prompt + answer + end, np.int32)
+        return ids, np.arange(len(ids)) >= len(prompt)
+
+    def labelled(self, group: Sequence[tuple[str, int]], has_encoder: bool) -> Block:
+        """A text is two sequences: what the model reads, and the number of its label."""
+        texts, end = [text for text, _ in group], [self.vocabulary.eos_id] * has_encoder
+        prefix = list(self.vocabulary.prefix or ()) if has_encoder else self.vocabulary.start_ids
+        encoded, sequences = self._encode(texts), []
+        for ids, (_, label) in zip(encoded, group, strict=True):
+            head = [] if ids[:1].tolist() == prefix[:1] else prefix
+            sequences += [np.array([*head, *ids.tolist(), *end], np.int32), np.array([label])]
+        ids, lengths = joined(sequences)
+        return Block(ids, np.cumsum(lengths), self._findings(texts, joined(encoded)[0]))
 
 
 def _as_conversation(sample: Sample) -> Sample:
@@ -125,10 +145,24 @@ def texts_of(sample: Sample) -> list[str]:
     return [sample["inputs"], sample["targets"]]
 
 
-def blocks(source: TextSource, vocabulary: Vocabulary) -> Iterator[Block]:
+def _numbered(source: TextSource, labels: dict[str, int]) -> Iterator[tuple[str, int]]:
+    for text, label in source.pairs():
+        yield text, labels.setdefault(label, len(labels))
+        if len(labels) > MAX_LABELS:
+            raise MeshformerError(
+                f"{source.name} has more than {MAX_LABELS:,} different labels, such as "
+                f"{label[:40]!r}. Does --label_column name a column of classes?"
+            )
+
+
+def blocks(source: TextSource, vocabulary: Vocabulary, labels: dict[str, int]) -> Iterator[Block]:
+    """`labels` gets the number of each label, as it is found."""
     problem, encoder = source.problem, Encoder(vocabulary, source.parses_special_tokens)
     if isinstance(problem, EncodedProblem) and problem.is_encoded_by(vocabulary):
         return _stored_blocks(source, problem, vocabulary)
+    if source.kind == Kind.LABELS:
+        groups = _groups(_numbered(source, labels), lambda pair: len(pair[0]))
+        return (encoder.labelled(group, problem.has_inputs) for group in groups)
     if source.kind == Kind.EXAMPLES:
         samples = _groups(source.examples(), lambda sample: sum(map(len, texts_of(sample))))
         return _example_blocks(samples, encoder)

@@ -17,8 +17,10 @@ Preview = list[tuple[str, str]]
 _CHARACTERS, _PARTS, _TEXT_TOKENS = 400, 12, 128
 
 
-def preview_of(block: Block, kind: Kind, vocabulary: Vocabulary) -> Preview:
+def preview_of(block: Block, kind: Kind, vocabulary: Vocabulary, labels: list[str]) -> Preview:
     ids, ends = block.ids.tolist(), block.ends[:2].tolist()
+    if kind == Kind.LABELS:
+        return [("input", _shortened(vocabulary.spell(ids[: ends[0]]))), ("label", labels[0])]
     if kind == Kind.PAIRS:
         sides = {"input": ids[: ends[0]], "loss": ids[ends[0] : ends[1]]}
         return [(role, _shortened(vocabulary.spell(side))) for role, side in sides.items()]

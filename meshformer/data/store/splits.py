@@ -1,6 +1,7 @@
 """Tokenised data, mapped from disk: running text, pairs, or a language model's examples."""
 
 import dataclasses
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -11,8 +12,10 @@ from typing import Literal
 
 import numpy as np
 
+from meshformer.data.problem import Sample
 from meshformer.data.store.cache import digest
 from meshformer.data.store.checked import CheckedArray
+from meshformer.data.store.source import TextSource
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +72,7 @@ class PairSplit:
     folder: Path
     part: Literal["all", "kept", "held out"] = "all"
     prefix: tuple[int, ...] = ()
+    source: TextSource = field(kw_only=True)
     _reported_lengths: set[int] = field(default_factory=set, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -83,6 +87,12 @@ class PairSplit:
             raise IndexError(index)
         start, middle, end = self._bounds(index)
         return self.tokens[start:middle], self.tokens[middle:end]
+
+    def samples(self, count: int) -> list[Sample]:
+        """The first few, as their source gives them: ids may have lost words or letters' case."""
+        wanted = set(np.asarray(self._stored(np.arange(min(count, len(self))))).tolist())
+        read = itertools.islice(enumerate(self.source.examples()), max(wanted, default=-1) + 1)
+        return [sample for number, sample in read if number in wanted]
 
     def _bounds(self, index: int) -> list[int]:
         first = 2 * self._stored(int(index))
@@ -150,6 +160,7 @@ class ExampleSplit(PairSplit):
     """
 
     answers: CheckedArray = field(kw_only=True)
+    has_conversations: bool = field(kw_only=True)
     trains_on_all: bool = False
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:

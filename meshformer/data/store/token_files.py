@@ -12,6 +12,7 @@ from meshformer.config.files import read_json, write_json
 from meshformer.data.problem import EncodedProblem, Kind
 from meshformer.data.store.checked import CheckedArray, damage, write_checksums
 from meshformer.data.store.encoding import blocks
+from meshformer.data.store.labels import LabelSplit
 from meshformer.data.store.preview import Preview, preview_of
 from meshformer.data.store.progress import tracked
 from meshformer.data.store.source import TextSource
@@ -19,18 +20,21 @@ from meshformer.data.store.splits import ExampleSplit, PairSplit, Split, TextSpl
 from meshformer.data.vocabularies.base import Vocabulary
 from meshformer.data.vocabularies.findings import Findings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# A split is written in the oldest format that can hold it.
+_VERSIONS = {Kind.TEXT: 1, Kind.PAIRS: 1, Kind.EXAMPLES: 2, Kind.LABELS: 3}
 
 
 def write_split(folder: Path, source: TextSource, vocabulary: Vocabulary) -> None:
     kind, dtype = source.kind, "<u2" if vocabulary.size <= 2**16 else "<u4"
     content, tokens, sequences = hashlib.sha256(), 0, 0
-    findings, preview = Findings(), Preview()
+    findings, preview, labels = Findings(), Preview(), dict[str, int]()
+    has_conversations = False
     names = ["tokens.bin", "offsets.bin", "answers.bin"][: 2 + (kind == Kind.EXAMPLES)]
     with contextlib.ExitStack() as stack:
         ids_file, offsets, *answers = (stack.enter_context(open(folder / x, "wb")) for x in names)
         offsets.write(np.zeros(1, "<i8").data)
-        for block in tracked(blocks(source, vocabulary), source, "Tokenising"):
+        for block in tracked(blocks(source, vocabulary, labels), source, "Tokenising"):
             ids = block.ids.astype(dtype)
             ids_file.write(ids.data)
             offsets.write((tokens + block.ends).astype("<i8").data)
@@ -39,10 +43,13 @@ def write_split(folder: Path, source: TextSource, vocabulary: Vocabulary) -> Non
             else:
                 answers[0].write(block.answers.astype("u1").data)
                 content.update((2 * block.ids + block.answers).astype("<u4").data)
+            has_conversations |= block.has_conversations
             findings.add(block.findings)
             if not tokens and not isinstance(source.problem, EncodedProblem):
-                preview = preview_of(block, kind, vocabulary)
+                preview = preview_of(block, kind, vocabulary, list(labels))
             tokens, sequences = tokens + len(ids), sequences + len(block.ends)
+    if labels:
+        content.update(repr(labels).encode())
     for name in names:
         write_checksums(folder / name)
     index = {
@@ -53,8 +60,10 @@ def write_split(folder: Path, source: TextSource, vocabulary: Vocabulary) -> Non
         "sha256": content.hexdigest(),
         "findings": dataclasses.asdict(findings),
         "preview": preview,
+        "has_conversations": has_conversations,
+        **({"labels": list(labels)} if kind == Kind.LABELS else {}),
     }
-    write_json(folder / "index.json", index, FORMAT_VERSION if kind == Kind.EXAMPLES else 1)
+    write_json(folder / "index.json", index, _VERSIONS[kind])
 
 
 def read_index(folder: Path) -> dict[str, Any]:
@@ -62,7 +71,15 @@ def read_index(folder: Path) -> dict[str, Any]:
         index = read_json(folder / "index.json", FORMAT_VERSION)
         known = {name: index[name] for name in ("dtype", "sha256", "tokens", "sequences")}
         notes = {"findings": Findings(**index.get("findings", {})), "preview": index.get("preview")}
-        return known | notes | {"kind": Kind(index["kind"])}
+        return (
+            known
+            | notes
+            | {
+                "kind": Kind(index["kind"]),
+                "labels": index.get("labels", []),
+                "has_conversations": index.get("has_conversations", False),
+            }
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise damage(folder, error) from error
 
@@ -75,11 +92,16 @@ def open_split(
     offsets = CheckedArray(folder / "offsets.bin", "<i8")
     if (len(tokens), len(offsets) - 1) != (index["tokens"], index["sequences"]):
         raise damage(folder, "its files are not the size that its index gives")
+    stored = name, sha256, tokens, offsets, folder
     if kind == Kind.PAIRS:
-        return PairSplit(name, sha256, tokens, offsets, folder, prefix=vocabulary.prefix or ())
+        return PairSplit(*stored, prefix=vocabulary.prefix or (), source=source)
+    if kind == Kind.LABELS:
+        return LabelSplit(*stored, source=source, labels=tuple(index["labels"]))
     if kind == Kind.EXAMPLES:
         answers = CheckedArray(folder / "answers.bin", "u1")
-        return ExampleSplit(name, sha256, tokens, offsets, folder, answers=answers)
+        return ExampleSplit(
+            *stored, source=source, answers=answers, has_conversations=index["has_conversations"]
+        )
     can_hold_zero = source.parses_special_tokens or vocabulary.prefix is not None
     zero_is_padding = vocabulary.pad_id == 0 and not can_hold_zero
     return TextSplit(name, sha256, tokens, zero_is_padding, vocabulary.prefix)

@@ -8,6 +8,7 @@ from pathlib import Path
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
 from meshformer.config.problem_hparams import MAX_VOCAB_SIZE
+from meshformer.data.readers.hub import HUB_NAME
 from meshformer.data.t2t.vocabulary import SubwordVocabulary, WordVocabulary
 from meshformer.data.vocabularies.base import (
     FILE_NAME,
@@ -30,7 +31,7 @@ KINDS: dict[str, type[Vocabulary]] = {
 
 # BPE holds every distinct word in memory, so a larger corpus is sampled.
 _BPE_SAMPLE_CHARACTERS = 2**25
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)(?<!\.subwords)")
+_HUB_NAME = re.compile(HUB_NAME.pattern + r"(?<!\.json)(?<!\.subwords)")
 
 
 def is_learned(spec: str) -> bool:

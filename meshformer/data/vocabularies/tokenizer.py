@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data.readers.hub import naming_hub_failures
+from meshformer.data.readers.hub import naming_hub_failures, split_revision
 from meshformer.data.vocabularies import special_ids
 from meshformer.data.vocabularies.base import Piece, Vocabulary, joined
 
@@ -130,11 +130,12 @@ class TokenizerVocabulary(Vocabulary):
     def from_hub(cls, name: str) -> "TokenizerVocabulary":
         from huggingface_hub import errors, hf_hub_download
 
+        repository, revision = split_revision(name)
         with naming_hub_failures(f"{name} is no local file, and its {TOKENIZER_FILE}"):
-            path = hf_hub_download(name, TOKENIZER_FILE)
+            path = hf_hub_download(repository, TOKENIZER_FILE, revision=revision)
             for file in special_ids.FILES:
                 with contextlib.suppress(errors.EntryNotFoundError):
-                    hf_hub_download(name, file)
+                    hf_hub_download(repository, file, revision=revision)
         return cls.from_path(path, name)
 
     def without_rules(self) -> "TokenizerVocabulary":

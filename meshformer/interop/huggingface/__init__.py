@@ -1,1 +1,1 @@
-"""GPT-2, Llama and T5 in Hugging Face's format, without PyTorch or transformers."""
+"""Models in Hugging Face's format, without PyTorch or transformers."""

@@ -1,89 +1,198 @@
-"""Writes a transformer as a folder that transformers loads."""
+"""Writes a transformer as a folder that transformers loads, or its adapters as one for peft."""
 
+import functools
+import json
 import logging
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from meshformer.compat import tf
+from meshformer.checkpoint.matching import Match, match_weights
+from meshformer.checkpoint.origin import Origin
+from meshformer.checkpoint.snapshot import Snapshot
+from meshformer.compiler import Compiler, model_class_of
 from meshformer.config.errors import MeshformerError
-from meshformer.config.hparams import ARCHITECTURE, HParams
-from meshformer.interop.huggingface.families import FAMILIES
-from meshformer.interop.huggingface.family import Family
-from meshformer.interop.huggingface.files import CONFIG_FILE, write_document, write_tensors
-from meshformer.interop.huggingface.mappings import by_weight
+from meshformer.config.fine_tuning import adapted_projections, is_adapter, is_frozen, is_head
+from meshformer.config.hparams import HParams
+from meshformer.config.roles import Role
+from meshformer.interop.huggingface import files
+from meshformer.interop.huggingface.adapters import PEFT_PREFIX, adapter_mappings, merged
+from meshformer.interop.huggingface.configs import OTHER_WAY, config_for, generation_config
+from meshformer.interop.huggingface.family import Config
+from meshformer.interop.huggingface.files import Pending, write_document
+from meshformer.interop.huggingface.mappings import WeightMapping
+from meshformer.interop.huggingface.source import HuggingFaceSource
 from meshformer.interop.huggingface.tokenizer import write_tokenizer
-from meshformer.interop.source import transformer_of
+from meshformer.interop.source import WeightSource
 from meshformer.models.transformer import MtfTransformer
-from meshformer.training.trainer import Trainer
+from meshformer.training.restoring import naming_changes
 
 log = logging.getLogger(__name__)
 
-_OTHER_WAY = "--format=saved_model takes any transformer."
+_PEFT_TASKS = {"decoder": "CAUSAL_LM", "encdec": "SEQ_2_SEQ_LM"}
 
 
-def family_of(hparams: HParams) -> Family:
-    """The family that computes exactly what these hparams do."""
-    by_positions = {family.shared["position_encoding"]: family for family in FAMILIES.values()}
-    family = by_positions.get(hparams.position_encoding, FAMILIES["llama"])
-    if hparams.transformer_type != "decoder":
-        family = FAMILIES["t5"]
-    ours: dict[str, Any] = hparams.values() | {
-        f"{s}_layers": hparams.stack_layers(s) for s in ("encoder", "decoder")
-    }
-    if hparams.num_memory_heads == hparams.num_heads:
-        ours["num_memory_heads"] = 0
-    if not hparams.shared_embedding_and_softmax_weights:
-        ours["scale_shared_logits"] = False
-    theirs = family.read(family.write(hparams))
-    # A shared table can always be written twice.
-    del theirs["shared_embedding_and_softmax_weights"]
-    differences = [
-        f"{name}={ours[name]} (it has {value})"
-        for name, value in theirs.items()
-        if name in ARCHITECTURE and ours[name] != value
-    ]
-    if differences:
-        raise MeshformerError(
-            f"transformers has no such model. The nearest, {family.model_type}, cannot have "
-            f"{', '.join(differences)}.\n{_OTHER_WAY}"
-        )
-    return family
+class Exporter:
+    """It reads the stored weights a tensor at a time, and puts none on a device."""
 
+    def __init__(self, source: WeightSource, hparams: HParams) -> None:
+        self._source, self._hparams = source, hparams.builtin
+        if (model := model_class_of(source.settings.model)) is not MtfTransformer:
+            if not issubclass(model, MtfTransformer):
+                name = source.settings.model
+                raise MeshformerError(f"only a transformer can be exported, not {name}.")
+            raise MeshformerError(f"transformers has no {model.__name__}. {OTHER_WAY}")
+        if not hparams.problem_hparams and source.vocabulary:
+            has_inputs = hparams.transformer_type != "decoder"
+            self._hparams.problem_hparams = source.vocabulary.problem_hparams(has_inputs)
+        graph = Compiler(self._hparams, model).check()
+        assert graph and self._hparams.problem_hparams
+        self._shapes = {
+            name: x.shape
+            for name, x in graph.variables.items()
+            if x.role == Role.WEIGHT or (x.role == Role.FROZEN_WEIGHT and is_frozen(hparams, name))
+        }
+        self._origin = source.settings.origin or Origin(None)
+        self._family, self._config = config_for(self._hparams, self._origin)
+        size = self._hparams.problem_hparams.vocab_size["targets"]
+        tied = (self._family.defaults | self._family.fixed | self._config)["tie_word_embeddings"]
+        tied = tied and hparams.shared_embedding_and_softmax_weights
+        self._mappings = list(self._family.all_mappings(self._hparams, size, tied))
+        self._step = 0
 
-def export_huggingface(trainer: Trainer, folder: Path) -> None:
-    hparams, model = trainer.hparams, transformer_of(trainer)
-    if type(model) is not MtfTransformer:
-        raise MeshformerError(f"transformers has no {type(model).__name__}. {_OTHER_WAY}")
-    family, problem = family_of(hparams), model.problem
-    if hparams.transformer_type == "encdec" and not model.has_encoder:
-        raise MeshformerError(f"transformers has no T5 without an encoder. {_OTHER_WAY}")
-    size, dtype = problem.vocab_size["targets"], hparams.master_dtype
-    config = family.write(hparams) | {
-        "vocab_size": size,
-        "decoder_start_token_id" if model.has_encoder else "bos_token_id": problem.start_id,
-        "eos_token_id": problem.end_ids or problem.eos_id,
-        "pad_token_id": problem.pad_id,
-        "dtype": dtype,
-        "torch_dtype": dtype,
-    }
-    mappings = by_weight(family.all_mappings(hparams, size, bool(config["tie_word_embeddings"])))
-    if dtype != "float32":
-        log.info(
-            f"Rounding the weights to {dtype}. --hparams=master_dtype=float32 keeps them whole."
-        )
+    def _name(self, theirs: str) -> str:
+        family = self._family
+        return theirs.removeprefix(family.prefix) if family.is_bare(self._config) else theirs
 
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name in mappings:
-            with np.errstate(over="ignore"):
-                weight = trainer.backend.whole(name).astype(tf.as_dtype(dtype).as_numpy_dtype)
-            if not np.isfinite(weight).all():
-                raise MeshformerError(f"{name} does not fit {dtype}. Set master_dtype=float32.")
-            yield from ((mapping.theirs, mapping.take(weight)) for mapping in mappings[name])
+    def _checked(self, snapshot: Snapshot) -> None:
+        with naming_changes(self._source.settings.hparams, self._hparams):
+            match_weights(snapshot, self._shapes, Match.NEW_TASK)
+            if new := [
+                name for name in self._shapes if snapshot.shapes.get(name) != self._shapes[name]
+            ]:
+                raise MeshformerError(f"{snapshot.name} has no {new[0]} to export. Train it first.")
+        self._step = snapshot.step
 
-    write_tensors(folder, tensors())
-    write_document(folder / CONFIG_FILE, config)
-    if not write_tokenizer(folder, trainer.vocabulary, model.has_encoder):
-        log.warning("the model has no vocabulary that transformers can read, so none is written.")
+    def _tensor(self, snapshot: Snapshot, mapping: WeightMapping, dtype: str) -> Pending:
+        name = f"transformer/{mapping.ours}"
+
+        def whole(ours: str) -> np.ndarray | None:
+            if not (shape := self._shapes.get(f"transformer/{ours}")):
+                return None
+            values = snapshot.read(f"transformer/{ours}", tuple(slice(0, size) for size in shape))
+            return values.astype(np.float32)
+
+        def make() -> np.ndarray:
+            values = mapping.take(self._shapes[name], functools.partial(snapshot.read, name))
+            if not self._hparams.lora_rank:
+                return values
+            if self._family.fan_in_fan_out:
+                return merged(values.T, mapping, self._hparams, whole).T
+            return merged(values, mapping, self._hparams, whole)
+
+        return Pending(mapping.their_shape(self._shapes[name]), dtype, make)
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        has_encoder, source = self._hparams.transformer_type != "decoder", self._source
+        chats = source.settings.trained_on_conversations
+        if not write_tokenizer(folder, source.vocabulary, has_encoder, chats):
+            log.warning(
+                "the model has no vocabulary that transformers can read, so none is written."
+            )
+
+    def write_model(self, folder: Path) -> int:
+        """With any adapters merged. Gives the step that it wrote."""
+        hparams, source, dtype = self._hparams, self._source, self._hparams.master_dtype
+        # What was never trained here goes back as it came.
+        same = source if type(source) is HuggingFaceSource and not hparams.lora_rank else None
+        keeps_dtype = same and "master_dtype" not in hparams.given
+        if dtype != "float32":
+            log.info(
+                f"Rounding the weights to {dtype}. --hparams=master_dtype=float32 keeps them whole."
+            )
+
+        def write(snapshot: Snapshot) -> None:
+            self._checked(snapshot)
+            tensors = same.spare_tensors() if same else {}
+            for mapping in self._mappings:
+                stored = same.dtype(mapping.theirs) if same and keeps_dtype else None
+                tensors[mapping.theirs] = self._tensor(snapshot, mapping, stored or dtype)
+            files.write_tensors(folder, {self._name(name): x for name, x in tensors.items()})
+
+        source.read_with(write, self._shapes)
+        self._origin.write_files(folder)
+        dtypes = {} if keeps_dtype else {"dtype": dtype, "torch_dtype": dtype}
+        write_document(folder / files.CONFIG_FILE, self._config | dtypes)
+        self._write_tokenizer(folder)
+        if hparams.transformer_type != "encoder" and not (same or hparams.class_labels):
+            write_document(folder / "generation_config.json", generation_config(source, hparams))
+        return self._step
+
+    def write_adapter(self, folder: Path) -> int:
+        hparams = self._hparams
+        if not hparams.lora_rank:
+            raise MeshformerError(
+                f"{self._source.name} has no adapter: it was trained without lora_rank. Use "
+                "--format=huggingface."
+            )
+        adapters = list(adapter_mappings(self._mappings, adapted_projections(hparams)))
+        held = {f"transformer/{mapping.ours}" for mapping in adapters}
+        if lost := [name for name in self._shapes if is_adapter(name) and name not in held]:
+            raise MeshformerError(
+                f"peft has no place for {lost[0]}, since {self._family.model_type} stores its "
+                "projections in another way. --format=huggingface merges it."
+            )
+        heads = [
+            x for x in self._mappings if hparams.class_labels and is_head(f"transformer/{x.ours}")
+        ]
+
+        def write(snapshot: Snapshot) -> None:
+            self._checked(snapshot)
+            tensors = {
+                PEFT_PREFIX + self._name(x.theirs): self._tensor(snapshot, x, "float32")
+                for x in adapters + heads
+            }
+            labels = json.dumps(hparams.class_labels)
+            files.write_file(folder / files.ADAPTER_FILE, tensors, class_labels=labels)
+
+        self._source.read_with(write, self._shapes)
+        write_document(folder / files.ADAPTER_CONFIG, self._adapter_config(adapters, heads))
+        self._origin.write_files(folder)
+        # transformers would take the folder for a whole model.
+        (folder / files.CONFIG_FILE).unlink(missing_ok=True)
+        self._write_tokenizer(folder)
+        if not self._origin.name:
+            log.warning(
+                "the adapter's base was trained here. Export the run that it began from too, and "
+                f"name that folder as base_model_name_or_path in {files.ADAPTER_CONFIG}."
+            )
+        return self._step
+
+    def _adapter_config(self, adapters: list[WeightMapping], heads: list[WeightMapping]) -> Config:
+        hparams = self._hparams
+        adapted = {x.theirs.rpartition(".lora_")[0] for x in adapters}
+        others = {x.theirs.rpartition(".")[0] for x in self._mappings} - adapted
+        # A short name stands for every module that ends with it, a pooler's too.
+        taken = {name.rpartition(".")[2] for name in others} | {"dense"}
+        targets = {
+            self._name(name) if (short := name.rpartition(".")[2]) in taken else short
+            for name in adapted
+        }
+        saved = {x.theirs.removeprefix(self._family.prefix).partition(".")[0] for x in heads}
+        task = _PEFT_TASKS.get(hparams.transformer_type)
+        task = "FEATURE_EXTRACTION" if self._family.is_bare(self._config) else task
+        alpha = hparams.lora_alpha
+        return {
+            "peft_type": "LORA",
+            "task_type": "SEQ_CLS" if heads else task,
+            "base_model_name_or_path": self._origin.name,
+            "revision": self._origin.revision,
+            "r": hparams.lora_rank,
+            "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+            "lora_dropout": hparams.lora_dropout,
+            "target_modules": sorted(targets),
+            "modules_to_save": sorted(saved) or None,
+            "fan_in_fan_out": self._family.fan_in_fan_out,
+            "bias": "none",
+            "inference_mode": True,
+        }

@@ -3,25 +3,34 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from meshformer.config.architecture import ARCHITECTURE
 from meshformer.config.errors import MeshformerError, either
 from meshformer.config.hparams import MAX_LAYERS, HParams
+from meshformer.config.problem_hparams import MAX_LABELS
 from meshformer.interop.huggingface.mappings import MATRIX, WeightMapping
 
 Config = dict[str, Any]
 
 OUTPUT_TABLE = "lm_head.weight"
-# Options of ours that no family has.
-_PLAIN = {
-    "extra_logit": False,
-    "decoder_type": "autoregressive",
-    **dict.fromkeys(["shared_kv", "encoder_shared_kv", "decoder_shared_kv"], False),
-    **{f"{s}_num_{n}": 0 for s in ("encoder", "decoder") for n in ("heads", "memory_heads")},
-}
+CLASSIFIER = "ForSequenceClassification"
+# Options of ours that a family has only if it says so.
+_UNUSUAL = """extra_logit decoder_type shared_kv encoder_shared_kv decoder_shared_kv
+    encoder_num_heads decoder_num_heads encoder_num_memory_heads decoder_num_memory_heads
+    num_memory_heads scale_embedding type_vocab_size masked_word_head class_labels
+    classifier_pooler norm_position qk_norm attention_bias position_offset rope_scaling
+    rope_local_theta query_pre_attn_scalar local_attention_zero_keys"""
+_PLAIN = {name: getattr(HParams(), name) for name in _UNUSUAL.split()}
+
+
+def unnamed_labels(count: int) -> list[str]:
+    return [f"LABEL_{number}" for number in range(min(count, MAX_LABELS + 1))]
 
 
 class Family:
     model_type: ClassVar[str]
-    architecture: ClassVar[str]
+    # Their classes' names begin with `stem`, and that which predicts tokens ends with `task`.
+    stem: ClassVar[str]
+    task: ClassVar[str] = "ForCausalLM"
     # What transformers assumes where config.json is silent.
     defaults: ClassVar[Config]
     # Options of theirs that we have only one way.
@@ -30,15 +39,20 @@ class Family:
     renamed: ClassVar[dict[str, str]]
     shared: ClassVar[dict[str, Any]]
     # The key that names the activation, and ours for each of its values.
-    activation_key: ClassVar[str]
+    activation_key: ClassVar[str] = "hidden_act"
     activations: ClassVar[dict[str, str]]
-    # The embedding's name, and others under which a file may repeat it.
+    # The embedding's name, others under which a file may repeat it, and the output table's.
     embedding: ClassVar[str]
     copies: ClassVar[tuple[str, ...]] = ()
+    output_table: ClassVar[str] = OUTPUT_TABLE
     # Tensors that hold no weight which transformers uses.
     unused: ClassVar[str]
+    # Tensors of heads that we do not have.
+    spare: ClassVar[str] = r"^(classifier|score|qa_outputs)\."
     # Files of the bare model lack this before each name.
     prefix: ClassVar[str] = ""
+    # Whether a linear layer's matrix is [in, out], as in transformers' Conv1D.
+    fan_in_fan_out: ClassVar[bool] = False
 
     def derived_hparams(self, config: Config) -> dict[str, Any]:
         raise NotImplementedError
@@ -47,20 +61,35 @@ class Family:
         raise NotImplementedError
 
     def mappings(self, hparams: HParams) -> Iterator[WeightMapping]:
-        """All but those of the vocabulary's tables."""
+        """All but those of the vocabulary's tables and the heads."""
         raise NotImplementedError
+
+    def head_mappings(self, hparams: HParams, vocab_size: int) -> Iterator[WeightMapping]:
+        if hparams.class_labels:
+            yield WeightMapping("score.weight", "classifier/kernel", MATRIX)
 
     def all_mappings(
         self, hparams: HParams, vocab_size: int, tied: bool
     ) -> Iterator[WeightMapping]:
         """`tied` says that their files hold no output table."""
-        yield WeightMapping(self.embedding, "targets_embedding", MATRIX, rows=vocab_size)
-        if not tied:
-            table = (
-                "targets_embedding" if hparams.shared_embedding_and_softmax_weights else "softmax"
-            )
-            yield WeightMapping(OUTPUT_TABLE, table, MATRIX, rows=vocab_size)
+        table = "inputs_embedding" if hparams.transformer_type == "encoder" else "targets_embedding"
+        yield WeightMapping(self.embedding, table, MATRIX, rows=vocab_size)
+        if not (tied or hparams.class_labels):
+            table = table if hparams.shared_embedding_and_softmax_weights else "softmax"
+            yield WeightMapping(self.output_table, table, MATRIX, rows=vocab_size)
         yield from self.mappings(hparams)
+        yield from self.head_mappings(hparams, vocab_size)
+
+    def whole_name(self, key: str) -> str:
+        """A tensor's name as the model with a head spells it today."""
+        is_head = key.partition(".")[0] in ("lm_head", "score", "classifier", "qa_outputs", "cls")
+        return key if is_head else self.prefix + key.removeprefix(self.prefix)
+
+    def architecture(self, hparams: HParams) -> str:
+        return self.stem + (CLASSIFIER if hparams.class_labels else self.task)
+
+    def is_bare(self, config: Config) -> bool:
+        return config.get("architectures") == [f"{self.stem}Model"]
 
     def read(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The hparams that a config.json settles."""
@@ -71,30 +100,62 @@ class Family:
             if config.get(name) not in choices:
                 raise self.refusal(name, config[name], f"only {either(choices)} is")
         try:
+            config["architectures"] = config.get("architectures") or [self.stem + self.task]
             values = {
                 **_PLAIN,
                 "activation": self.activations[config[self.activation_key]],
                 "shared_embedding_and_softmax_weights": bool(config["tie_word_embeddings"]),
+                "class_labels": self._labels(config),
                 **self.shared,
                 **{ours: config[theirs] for theirs, ours in self.renamed.items()},
-                **self.derived_hparams(config),
             }
-        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            values |= self.derived_hparams(config | {"class_labels": values["class_labels"]})
+        except (TypeError, AttributeError, LookupError, ZeroDivisionError) as error:
             raise MeshformerError(f"config.json has a value of the wrong kind: {error}.") from error
         HParams().update(**values)
         return values
 
+    def _labels(self, config: Config) -> list[str]:
+        if not config["architectures"][0].endswith(CLASSIFIER):
+            return []
+        if (kind := config.get("problem_type")) not in (None, "single_label_classification"):
+            raise self.refusal("problem_type", kind, "a classifier chooses one label")
+        named = config.get("id2label") or {}
+        labels = [str(named[str(number)]) for number in range(len(named))]
+        labels = labels or unnamed_labels(config.get("num_labels", 2))
+        if len(labels) < 2:
+            raise self.refusal("num_labels", len(labels), "a classifier has two or more")
+        return labels
+
     def write(self, hparams: HParams) -> Config:
-        """The nearest config.json. It is right only if `read` gives the hparams back."""
+        """The nearest config.json. It is right only if it has no `differences`."""
         names = (name for name, ours in self.activations.items() if ours == hparams.activation)
-        return {
-            "architectures": [self.architecture],
+        values = _normalised(hparams)
+        config = {
+            "architectures": [self.architecture(hparams)],
             "model_type": self.model_type,
             self.activation_key: next(names, self.defaults[self.activation_key]),
             "tie_word_embeddings": hparams.shared_embedding_and_softmax_weights,
-            **{theirs: getattr(hparams, ours) for theirs, ours in self.renamed.items()},
+            **{theirs: values[ours] for theirs, ours in self.renamed.items()},
             **self.derived_config(hparams),
         }
+        if labels := hparams.class_labels:
+            config["id2label"] = {str(number): label for number, label in enumerate(labels)}
+            config["label2id"] = {label: number for number, label in enumerate(labels)}
+        return config
+
+    def differences(self, config: Config, hparams: HParams) -> list[str]:
+        """The hparams by which the model of `config` would compute something else."""
+        values = self.read(config)
+        other = hparams.copy().update(encoder_replicate_factor=1, decoder_replicate_factor=1)
+        ours, theirs = _normalised(hparams), _normalised(other.update(**values))
+        # A shared table can always be written twice.
+        free = "shared_embedding_and_softmax_weights", "lora_fused_qkv"
+        return [
+            f"{name}={ours[name]} (it has {theirs[name]})"
+            for name in values
+            if name in ARCHITECTURE and name not in free and ours[name] != theirs[name]
+        ]
 
     def refusal(self, name: str, value: Any, rest: str) -> MeshformerError:
         return MeshformerError(f"{self.model_type} with {name}={value} is not supported: {rest}.")
@@ -103,3 +164,32 @@ class Family:
         if not 0 <= count * len(layers) <= MAX_LAYERS:
             raise self.refusal("blocks", count, f"the limit is {MAX_LAYERS:,} layers")
         return layers * count
+
+
+def context_of(hparams: HParams) -> int:
+    return max(hparams.max_position_embeddings, hparams.max_length + hparams.position_offset)
+
+
+def _normalised(hparams: HParams) -> dict[str, Any]:
+    """Its values, with one spelling for those that mean the same."""
+    values = hparams.values() | {"max_position_embeddings": context_of(hparams)}
+    for stack in ("encoder", "decoder"):
+        layers = hparams.stack_layers(stack)
+        values[f"{stack}_layers"] = ["moe" if name == "moe_1d" else name for name in layers]
+    if hparams.num_memory_heads == hparams.num_heads:
+        values["num_memory_heads"] = 0
+    if hparams.class_labels or not hparams.shared_embedding_and_softmax_weights:
+        values["scale_shared_logits"] = False
+    if hparams.class_labels:
+        values["masked_word_head"] = False
+    else:
+        values["classifier_pooler"] = False
+    if hparams.use_bias:
+        values["attention_bias"] = "none"
+    if "local_att" not in hparams.decoder_layers:
+        values |= {"rope_local_theta": 0.0, "local_attention_zero_keys": False}
+    elif not hparams.rope_scaling:
+        values["rope_local_theta"] = hparams.rope_local_theta or hparams.rope_theta
+    values["query_pre_attn_scalar"] = hparams.query_pre_attn_scalar or hparams.d_kv
+    values["moe_top_k"] = hparams.moe_top_k or (2 if hparams.moe_gating == "top_2" else 1)
+    return values

@@ -2,47 +2,74 @@
 
 import contextlib
 import json
-import re
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  NumPy learns of bfloat16 from it.
 import numpy as np
 import safetensors
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json, write_safetensors
+from meshformer.config.files import read_json
 from meshformer.config.mesh import Region
-from meshformer.data.readers.hub import naming_hub_failures
+from meshformer.data.readers.hub import HUB_NAME, naming_hub_failures, split_revision
 from meshformer.data.vocabularies import special_ids
-from meshformer.interop.huggingface.families import family_named
+from meshformer.interop.huggingface.families import family_in
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-# An export holds this much of the model in memory beside the model itself.
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 SHARD_BYTES = 2 * 2**30
-_FLOATS = ("F64", "F32", "F16", "BF16")
+# What travels with a model's weights. Its card does not, since that describes the source.
+_COMPANIONS = [
+    *special_ids.FILES,
+    *("tokenizer.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "additional_chat_templates/*.jinja"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors", "LICENSE*", "NOTICE*"),
+]
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def is_model_folder(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (CONFIG_FILE, ADAPTER_CONFIG))
 
 
 def is_hub_name(name: str) -> bool:
     """`owner/model`. Where `owner` is a folder here, it is a mistyped path instead."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).parent.is_dir()
+    return bool(HUB_NAME.fullmatch(name)) and not Path(name.partition("/")[0]).is_dir()
 
 
 def fetch(name: str) -> Path:
     """The model's folder in the hub's cache. One that we cannot run is not downloaded."""
     from huggingface_hub import snapshot_download
 
+    repository, revision = split_revision(name)
+
     def download(*patterns: str) -> Path:
         with naming_hub_failures(f"{name} is no folder here, and"):
-            return Path(snapshot_download(name, allow_patterns=list(patterns)))
+            return Path(
+                snapshot_download(repository, revision=revision, allow_patterns=[*patterns])
+            )
 
-    config = read_json(download(CONFIG_FILE) / CONFIG_FILE)
-    family_named(config.get("model_type")).read(config)
-    weights = WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors"
-    return download(*special_ids.FILES, "tokenizer.json", *weights)
+    folder = download(CONFIG_FILE, ADAPTER_CONFIG)
+    if (folder / ADAPTER_CONFIG).is_file():
+        return download(*_COMPANIONS, ADAPTER_FILE)
+    family, config = family_in(read_json(folder / CONFIG_FILE))
+    family.read(config)
+    return download(*_COMPANIONS, WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors")
+
+
+def companions(folder: Path) -> dict[str, bytes]:
+    paths = (path for pattern in _COMPANIONS for path in sorted(folder.glob(pattern)))
+    try:
+        return {x.relative_to(folder).as_posix(): x.read_bytes() for x in paths if x.is_file()}
+    except OSError as error:
+        raise MeshformerError(f"cannot read {error.filename}: {error.strerror}.") from error
 
 
 @contextlib.contextmanager
@@ -54,7 +81,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise MeshformerError(f"cannot read {path}: {error}. Download it again.") from error
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS_FILE).is_file():
         return [folder / WEIGHTS_FILE]
     if not (folder / INDEX_FILE).is_file():
@@ -71,52 +98,81 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 class Tensors:
-    """A folder's tensors, of which any region is read when it is asked for."""
+    """The tensors of some files, of which any region is read when it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, *paths: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.metadata: dict[str, str] = {}
         self._places: dict[str, tuple[Path, str]] = {}
-        for path in _weight_files(folder):
+        for path in paths:
             with _opened(path) as file:
+                self.metadata |= file.metadata() or {}
                 for name in file.keys():  # noqa: SIM118
                     header = file.get_slice(name)
                     self.shapes[name] = tuple(header.get_shape())
                     self._places[name] = path, header.get_dtype()
 
+    def dtype(self, name: str) -> str:
+        if (stored := self._places[name][1]) not in _FLOATS:
+            raise MeshformerError(f"{name} is stored as {stored}: quantised models are not read.")
+        return _FLOATS[stored]
+
     def read(self, name: str, region: Region) -> np.ndarray:
-        path, dtype = self._places[name]
-        if dtype not in _FLOATS:
-            raise MeshformerError(f"{name} is stored as {dtype}: quantised models are not read.")
-        with _opened(path) as file:
+        self.dtype(name)
+        with _opened(self._places[name][0]) as file:
             return file.get_slice(name)[region]
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+class Pending(NamedTuple):
+    """A tensor whose values are made only when it is written."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    make: Callable[[], np.ndarray]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def write_file(path: Path, tensors: Mapping[str, Pending], **metadata: str) -> None:
+    """A tensor at a time. The library's writer wants all of them in memory."""
+    # The widest type comes first, so that each tensor is aligned.
+    names = sorted(tensors, key=lambda name: -np.dtype(tensors[name].dtype).itemsize)
+    codes, end = {dtype: code for code, dtype in _FLOATS.items()}, 0
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    for name in names:
+        shape, dtype, _ = tensors[name]
+        offsets = [end, end := end + tensors[name].bytes]
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            _, dtype, make = tensors[name]
+            with np.errstate(over="ignore"):
+                values = np.ascontiguousarray(make(), dtype)
+            if not np.isfinite(values).all():
+                raise MeshformerError(f"{name} does not fit {dtype}. Set master_dtype=float32.")
+            file.write(values.view(np.uint8).data)
+
+
+def write_tensors(folder: Path, tensors: dict[str, Pending]) -> None:
     """In one file, or in shards with an index."""
-    shards: list[list[str]] = []
-    waiting: dict[str, np.ndarray] = {}
-    total = 0
+    from huggingface_hub import split_state_dict_into_shards_factory
 
-    def flush() -> None:
-        write_safetensors(folder / str(len(shards)), waiting, format="pt")
-        shards.append(list(waiting))
-        waiting.clear()
-
-    for name, value in tensors:
-        if waiting and sum(x.nbytes for x in (value, *waiting.values())) > SHARD_BYTES:
-            flush()
-        waiting[name] = np.ascontiguousarray(value)
-        total += value.nbytes
-    flush()
-    places: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
-        (folder / str(number)).rename(folder / (file if len(shards) > 1 else WEIGHTS_FILE))
-        places |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        write_document(
-            folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": places}
-        )
+    plan = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in plan.filename_to_tensors.items():
+        write_file(folder / file, {name: tensors[name] for name in names})
+    if plan.is_sharded:
+        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
+        write_document(folder / INDEX_FILE, index)
 
 
 def write_document(path: Path, document: dict[str, Any]) -> None:

@@ -4,13 +4,18 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from meshformer.config.hparams import HParams
-from meshformer.interop.huggingface.family import Config, Family
-from meshformer.interop.huggingface.mappings import HEADS_BY_MODEL, MATRIX, VECTOR, WeightMapping
+from meshformer.interop.huggingface.family import Config, Family, context_of
+from meshformer.interop.huggingface.mappings import (
+    HEADS_BY_MODEL,
+    MATRIX,
+    VECTOR,
+    WeightMapping,
+    dense_mappings,
+)
 
 
 class Gpt2(Family):
-    model_type = "gpt2"
-    architecture = "GPT2LMHeadModel"
+    model_type, stem, task = "gpt2", "GPT2", "LMHeadModel"
     defaults: ClassVar = {
         "vocab_size": 50257,
         "n_positions": 1024,
@@ -29,7 +34,7 @@ class Gpt2(Family):
     }
     fixed: ClassVar = {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
     renamed: ClassVar = {
-        "n_positions": "max_length",
+        "n_positions": "max_position_embeddings",
         "n_embd": "d_model",
         "n_head": "num_heads",
         "layer_norm_epsilon": "norm_epsilon",
@@ -43,7 +48,7 @@ class Gpt2(Family):
         "normalization": "layer",
         "use_bias": True,
         "scale_shared_logits": False,
-        "num_memory_heads": 0,
+        "lora_fused_qkv": True,
     }
     activation_key = "activation_function"
     activations: ClassVar = {
@@ -57,9 +62,11 @@ class Gpt2(Family):
     embedding = "transformer.wte.weight"
     unused = r"\.attn\.(masked_)?bias$"
     prefix = "transformer."
+    fan_in_fan_out = True
 
     def derived_hparams(self, config: Config) -> dict[str, Any]:
         return {
+            "max_length": config["n_positions"],
             "d_ff": config["n_inner"] or 4 * config["n_embd"],
             "d_kv": config["n_embd"] // config["n_head"],
             "decoder_layers": self.blocks(["att", "drd"], config["n_layer"]),
@@ -74,7 +81,7 @@ class Gpt2(Family):
 
     def mappings(self, hparams: HParams) -> Iterator[WeightMapping]:
         yield WeightMapping(
-            "transformer.wpe.weight", "positional_embedding", MATRIX, rows=hparams.max_length
+            "transformer.wpe.weight", "positional_embedding", MATRIX, rows=context_of(hparams)
         )
         norms = []
         for n in range(len(hparams.stack_layers("decoder")) // 2):
@@ -88,8 +95,7 @@ class Gpt2(Family):
             yield WeightMapping(f"{block}.attn.c_proj.bias", f"{att}/o_bias", VECTOR)
             for theirs, name in [("c_fc", "wi"), ("c_proj", "wo")]:
                 ours = f"decoder/drd_{2 * n + 1}/dense_relu_dense/{name}"
-                yield WeightMapping(f"{block}.mlp.{theirs}.weight", f"{ours}/kernel", MATRIX)
-                yield WeightMapping(f"{block}.mlp.{theirs}.bias", f"{ours}/bias", VECTOR)
+                yield from dense_mappings(f"{block}.mlp.{theirs}", ours, MATRIX)
         for row, norm in enumerate([*norms, "transformer.ln_f"]):
             yield WeightMapping(f"{norm}.weight", "decoder/layer_norm_scale", VECTOR, row)
             yield WeightMapping(f"{norm}.bias", "decoder/layer_norm_bias", VECTOR, row)

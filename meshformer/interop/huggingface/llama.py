@@ -1,26 +1,36 @@
-"""Llama: RMS norm, rotary positions, a gated feed-forward layer and grouped heads."""
+"""Llama and its kin: RMS norm, rotary positions, a gated feed-forward layer and grouped heads."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from meshformer.config.hparams import HParams
+from meshformer.config.rope import check_scaling
 from meshformer.interop.huggingface.family import Config, Family
 from meshformer.interop.huggingface.mappings import (
-    HEADS_BY_MODEL,
-    MODEL_BY_HEADS,
     TRANSPOSED,
     VECTOR,
     WeightMapping,
+    attention_mappings,
 )
 
 # Rotary positions have no table, so a user can raise max_length to the model's whole context.
 DEFAULT_LENGTH = 1024
+LAYER_TYPES = {"full_attention": "att", "sliding_attention": "local_att"}
+_TRAINED_CONTEXT = "original_max_position_embeddings"
+
+
+def layer_types_of(hparams: HParams) -> list[str]:
+    kinds = hparams.stack_layers("decoder")[::2]
+    return ["sliding_attention" if kind == "local_att" else "full_attention" for kind in kinds]
+
+
+def window_of(hparams: HParams) -> int | None:
+    return hparams.local_attention_window_size if "local_att" in hparams.decoder_layers else None
 
 
 class Llama(Family):
-    model_type = "llama"
-    architecture = "LlamaForCausalLM"
-    defaults: ClassVar = {
+    model_type, stem = "llama", "Llama"
+    defaults: ClassVar[Config] = {
         "vocab_size": 32000,
         "hidden_size": 4096,
         "intermediate_size": 11008,
@@ -31,25 +41,26 @@ class Llama(Family):
         "rms_norm_eps": 1e-6,
         "rope_theta": 10000.0,
         "attention_dropout": 0.0,
+        "attention_bias": False,
         "tie_word_embeddings": False,
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    fixed: ClassVar = {
-        "attention_bias": False,
+    fixed: ClassVar[Config] = {
         "mlp_bias": False,
         "rope_interleaved": False,
         "partial_rotary_factor": 1,
+        "is_causal": True,
     }
     renamed: ClassVar = {
         "hidden_size": "d_model",
         "intermediate_size": "d_ff",
         "num_attention_heads": "num_heads",
+        "max_position_embeddings": "max_position_embeddings",
         "rms_norm_eps": "norm_epsilon",
-        "rope_theta": "rope_theta",
         "attention_dropout": "attention_dropout",
     }
-    shared: ClassVar = {
+    shared: ClassVar[dict[str, Any]] = {
         "transformer_type": "decoder",
         "position_encoding": "rotary",
         "normalization": "rms",
@@ -57,7 +68,6 @@ class Llama(Family):
         "scale_attention": True,
         "scale_shared_logits": False,
     }
-    activation_key = "hidden_act"
     activations: ClassVar = {
         "silu": "swiglu",
         "swish": "swiglu",
@@ -68,48 +78,197 @@ class Llama(Family):
     embedding = "model.embed_tokens.weight"
     unused = r"\.rotary_emb\.inv_freq$"
     prefix = "model."
+    feed_forward: ClassVar = "drd"
+    # Whether transformers refuses a width that the heads do not divide, even with a head_dim.
+    heads_divide_width: ClassVar = True
+    # The norms before the two layers of a block, and what is added to each norm's scale.
+    norms: ClassVar = ("input_layernorm", "post_attention_layernorm")
+    norm_offset: ClassVar = 0.0
+
+    def layer_types(self, config: Config) -> list[str]:
+        return self.blocks(["full_attention"], config["num_hidden_layers"])
+
+    def rope(self, config: Config) -> dict[str, Any]:
+        # transformers 5 renamed rope_scaling, and moved rope_theta into it.
+        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        return self.read_rope(given, config["rope_theta"], config)
+
+    def read_rope(self, given: Config, theta: float, config: Config) -> dict[str, Any]:
+        scaling = {key: value for key, value in given.items() if value is not None}
+        theta, older_type = scaling.pop("rope_theta", theta), scaling.pop("type", "default")
+        if scaling.pop("partial_rotary_factor", 1) != 1:
+            raise self.refusal("rope_parameters", given, "whole heads are rotated")
+        kind, context = scaling.setdefault("rope_type", older_type), "max_position_embeddings"
+        trained = scaling.pop(_TRAINED_CONTEXT, config[context])
+        if kind in ("llama3", "yarn"):
+            scaling[_TRAINED_CONTEXT] = trained = config.get(_TRAINED_CONTEXT) or trained
+        if kind == "yarn":
+            scaling.setdefault("factor", config[context] / trained)
+        check_scaling(scaling := {} if kind == "default" else scaling)
+        return {"rope_theta": theta, "rope_scaling": scaling}
 
     def derived_hparams(self, config: Config) -> dict[str, Any]:
-        # transformers 5 renamed rope_scaling, and moved rope_theta into it.
-        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        rope, heads = config.get(key) or {}, config["num_attention_heads"]
-        is_plain = rope.get("rope_type", rope.get("type", "default")) == "default"
-        if not is_plain or rope.get("partial_rotary_factor", 1) != 1:
-            raise self.refusal(key, rope, "only plain rotary positions are")
-        if config["hidden_size"] % heads:
-            raise self.refusal(
-                "hidden_size", config["hidden_size"], f"{heads} heads must divide it"
-            )
+        width, heads = config["hidden_size"], config["num_attention_heads"]
+        if width % heads and self.heads_divide_width:
+            raise self.refusal("hidden_size", width, f"{heads} heads must divide it")
+        types, window = self.layer_types(config), config.get("sliding_window")
+        if len(types) != config["num_hidden_layers"] or not LAYER_TYPES.keys() >= set(types):
+            raise self.refusal("layer_types", types, "each layer has full or sliding attention")
         memory_heads = config.get("num_key_value_heads") or heads
+        is_biased = "attention_bias" in self.defaults and config["attention_bias"]
         return {
-            "rope_theta": rope.get("rope_theta", config["rope_theta"]),
-            "d_kv": config.get("head_dim") or config["hidden_size"] // heads,
+            **self.rope(config),
+            **({"local_attention_window_size": window} if "sliding_attention" in types else {}),
+            **({"attention_bias": "qkvo"} if is_biased else {}),
+            "d_kv": config.get("head_dim") or width // heads,
             "num_memory_heads": memory_heads if memory_heads != heads else 0,
-            "decoder_layers": self.blocks(["att", "drd"], config["num_hidden_layers"]),
+            "decoder_layers": [x for kind in types for x in (LAYER_TYPES[kind], self.feed_forward)],
             "max_length": min(config["max_position_embeddings"], DEFAULT_LENGTH),
         }
 
     def derived_config(self, hparams: HParams) -> Config:
-        return {
+        scaling = dict(hparams.rope_scaling)
+        if "truncate" in scaling:
+            scaling["truncate"] = str(scaling["truncate"]).lower() == "true"
+        bias = {"attention_bias": hparams.attention_bias == "qkvo"}
+        return (bias if "attention_bias" in self.defaults else {}) | {
             "head_dim": hparams.d_kv,
             "num_key_value_heads": hparams.num_memory_heads or hparams.num_heads,
             "num_hidden_layers": len(hparams.stack_layers("decoder")) // 2,
-            "max_position_embeddings": hparams.max_length,
+            "rope_theta": hparams.rope_theta,
+            "rope_scaling": scaling or None,
         }
+
+    def feed_forward_mappings(
+        self, hparams: HParams, block: str, ours: str
+    ) -> Iterator[WeightMapping]:
+        for theirs, name in [("gate", "wi"), ("up", "wi_linear"), ("down", "wo")]:
+            kernel = f"{ours}/dense_relu_dense/{name}/kernel"
+            yield WeightMapping(f"{block}.mlp.{theirs}_proj.weight", kernel, TRANSPOSED)
+
+    def norm(self, theirs: str, ours: str, row: int | None = None) -> WeightMapping:
+        return WeightMapping(f"{theirs}.weight", ours, VECTOR, row, offset=self.norm_offset)
 
     def mappings(self, hparams: HParams) -> Iterator[WeightMapping]:
         is_grouped = hparams.num_memory_heads not in (0, hparams.num_heads)
-        norms = []
-        for n in range(len(hparams.stack_layers("decoder")) // 2):
-            block = f"model.layers.{n}"
-            norms += [f"{block}.input_layernorm", f"{block}.post_attention_layernorm"]
-            for stacked in ["qo", "kv"] if is_grouped else ["qkvo"]:
-                ours = f"decoder/att_{2 * n}/att/{stacked}"
-                for index, part in enumerate(stacked):
-                    axes = MODEL_BY_HEADS if part == "o" else HEADS_BY_MODEL
-                    yield WeightMapping(f"{block}.self_attn.{part}_proj.weight", ours, axes, index)
-            for theirs, name in [("gate", "wi"), ("up", "wi_linear"), ("down", "wo")]:
-                ours = f"decoder/drd_{2 * n + 1}/dense_relu_dense/{name}/kernel"
-                yield WeightMapping(f"{block}.mlp.{theirs}_proj.weight", ours, TRANSPOSED)
-        for row, norm in enumerate([*norms, "model.norm"]):
-            yield WeightMapping(f"{norm}.weight", "decoder/layer_norm_scale", VECTOR, row)
+        layers, scales = hparams.stack_layers("decoder"), "decoder/layer_norm_scale"
+        biased = hparams.attention_bias.replace("none", "")
+        for row, kind in enumerate(layers):
+            block, ours = f"model.layers.{row // 2}", f"decoder/{kind}_{row}"
+            yield self.norm(f"{block}.{self.norms[row % 2]}", scales, row)
+            if row % 2:
+                yield from self.feed_forward_mappings(hparams, block, ours)
+                continue
+            linears = {part: f"{block}.self_attn.{part}_proj" for part in "qkvo"}
+            yield from attention_mappings(linears, f"{ours}/{kind}", is_grouped, biased)
+            for part in "qk" * hparams.qk_norm:
+                yield self.norm(
+                    f"{block}.self_attn.{part}_norm", f"{ours}/{kind}/{part}_norm_scale"
+                )
+        yield self.norm("model.norm", scales, len(layers))
+
+
+def _without(config: Config, *keys: str) -> Config:
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+class Mistral(Llama):
+    """Every layer attends within a window, if there is one."""
+
+    model_type, stem = "mistral", "Mistral"
+    defaults: ClassVar = _without(Llama.defaults, "attention_bias") | {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    }
+    heads_divide_width = False
+
+    def layer_types(self, config: Config) -> list[str]:
+        kind = "sliding_attention" if config["sliding_window"] else "full_attention"
+        # transformers takes a mistral that has layer_types for a ministral.
+        given = config.get("layer_types") if self.model_type == "mistral" else None
+        return given or self.blocks([kind], config["num_hidden_layers"])
+
+    def derived_config(self, hparams: HParams) -> Config:
+        types, config = layer_types_of(hparams), super().derived_config(hparams)
+        mixed = {"layer_types": types} if len(set(types)) > 1 else {}
+        return config | {"sliding_window": window_of(hparams)} | mixed
+
+
+class Mixtral(Mistral):
+    model_type, stem = "mixtral", "Mixtral"
+    defaults: ClassVar = Mistral.defaults | {
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "router_aux_loss_coef": 0.001,
+    }
+    fixed: ClassVar = Llama.fixed | {"router_jitter_noise": 0}
+    renamed: ClassVar = Llama.renamed | {
+        "intermediate_size": "moe_hidden_size",
+        "num_local_experts": "moe_num_experts",
+        "num_experts_per_tok": "moe_top_k",
+    }
+    shared: ClassVar = Llama.shared | {"moe_dropless": True, "moe_padding_takes_capacity": False}
+    feed_forward = "moe"
+
+    def derived_hparams(self, config: Config) -> dict[str, Any]:
+        if not 2 <= (count := config["num_experts_per_tok"]) <= config["num_local_experts"]:
+            raise self.refusal("num_experts_per_tok", count, "a token takes from two to all")
+        weight = config["router_aux_loss_coef"] if config.get("output_router_logits") else 0.0
+        return super().derived_hparams(config) | {"moe_loss_coef": weight}
+
+    def feed_forward_mappings(
+        self, hparams: HParams, block: str, ours: str
+    ) -> Iterator[WeightMapping]:
+        block += ".block_sparse_moe"
+        yield WeightMapping(f"{block}.gate.weight", f"{ours}/dense/kernel", TRANSPOSED)
+        for expert in range(hparams.moe_num_experts):
+            for theirs, name in [("w1", "x0"), ("w3", "x0_linear"), ("w2", "x1")]:
+                tensor = f"{block}.experts.{expert}.{theirs}.weight"
+                yield WeightMapping(tensor, f"{ours}/{name}/kernel", TRANSPOSED, expert)
+
+
+class Qwen2(Llama):
+    """Queries, keys and values have biases. The later layers may attend within a window."""
+
+    model_type, stem = "qwen2", "Qwen2"
+    defaults: ClassVar = _without(Llama.defaults, "attention_bias", "bos_token_id", "eos_token_id")
+    defaults |= {
+        "vocab_size": 151936,
+        "intermediate_size": 22016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    }
+    shared: ClassVar = Llama.shared | {"attention_bias": "qkv"}
+    heads_divide_width = False
+
+    def layer_types(self, config: Config) -> list[str]:
+        slides = config["use_sliding_window"] and config["sliding_window"]
+        if not slides and "sliding_attention" in (config.get("layer_types") or ()):
+            raise self.refusal("use_sliding_window", False, "its layer_types need a window")
+        return config.get("layer_types") or [
+            "sliding_attention" if slides and n >= config["max_window_layers"] else kind
+            for n, kind in enumerate(super().layer_types(config))
+        ]
+
+    def derived_config(self, hparams: HParams) -> Config:
+        return super().derived_config(hparams) | {
+            "use_sliding_window": bool(window_of(hparams)),
+            "sliding_window": window_of(hparams),
+            "layer_types": layer_types_of(hparams),
+        }
+
+
+class Qwen3(Qwen2):
+    """Norms on queries and keys take the place of the biases."""
+
+    model_type, stem = "qwen3", "Qwen3"
+    defaults: ClassVar = Qwen2.defaults | {"head_dim": 128, "attention_bias": False}
+    shared: ClassVar = Llama.shared | {"qk_norm": True}

@@ -1,7 +1,7 @@
 """How a tensor of Hugging Face's lies in one of our weights. Imports and exports share these."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,7 @@ class WeightMapping:
     """Their tensor is `part` of our weight's first axis, with its axes arranged as `axes` says.
 
     `rows` is the length of their table where ours may be longer (padded) or shorter (cut).
+    Our values are theirs plus `offset`.
     """
 
     theirs: str
@@ -31,13 +32,19 @@ class WeightMapping:
     axes: Axes
     part: int | slice | None = None
     rows: int | None = None
+    offset: float = 0.0
 
-    def _view(self, weight: np.ndarray) -> np.ndarray:
-        part = weight[: self.rows] if self.part is None else weight[self.part]
+    def _held(self, shape: tuple[int, ...]) -> range:
+        if isinstance(self.part, int):
+            return range(self.part, self.part + 1)
+        return range(shape[0])[self.part or slice(self.rows)]
+
+    def _arranged(self, part: np.ndarray) -> np.ndarray:
         return part.transpose([axis for group in self.axes for axis in group])
 
     def their_shape(self, ours: tuple[int, ...]) -> tuple[int, ...]:
-        sizes = iter(self._view(np.broadcast_to(0, ours)).shape)
+        part = ours[1:] if isinstance(self.part, int) else (len(self._held(ours)), *ours[1:])
+        sizes = (part[axis] for group in self.axes for axis in group)
         shape = [math.prod(next(sizes) for _ in group) for group in self.axes]
         return self.rows or shape[0], *shape[1:]
 
@@ -49,11 +56,7 @@ class WeightMapping:
         read: Callable[[Region], np.ndarray],
     ) -> None:
         """Sets its share of `values`, the `region` of our weight of `shape`, from their tensor."""
-        if isinstance(self.part, int):
-            held = range(self.part, self.part + 1)
-        else:
-            held = range(shape[0])[self.part or slice(self.rows)]
-        first = region[0]
+        held, first = self._held(shape), region[0]
         start, stop = max(held.start, first.start), min(held.stop, first.stop)
         if start >= stop:
             return
@@ -70,16 +73,43 @@ class WeightMapping:
             box.append(slice(spans[outer].start * width, spans[outer].stop * width))
             unmerged += [values.shape[outer], *(sizes[axis] for axis in inner)]
             wanted += [slice(None), *(spans[axis] for axis in inner)]
-        order = [axis for group in self.axes for axis in group]
-        values.transpose(order)[...] = read(tuple(box)).reshape(unmerged)[tuple(wanted)]
+        self._arranged(values)[...] = read(tuple(box)).reshape(unmerged)[tuple(wanted)]
+        if self.offset:
+            values += self.offset
 
-    def take(self, weight: np.ndarray) -> np.ndarray:
-        return self._view(weight).reshape(self.their_shape(weight.shape))
+    def take(self, shape: tuple[int, ...], read: Callable[[Region], np.ndarray]) -> np.ndarray:
+        """Their tensor in float32, from no more of our weight of `shape` than it holds."""
+        held = self._held(shape)
+        values = read((slice(held.start, held.stop), *(slice(0, size) for size in shape[1:])))
+        values = values.astype(np.float32, copy=False)
+        part = values[0] if isinstance(self.part, int) else values
+        tensor = self._arranged(part).reshape(self.their_shape(shape))
+        return tensor - self.offset if self.offset else tensor
 
 
-def by_weight(mappings: Iterator[WeightMapping]) -> dict[str, list[WeightMapping]]:
+def by_weight(mappings: Iterable[WeightMapping]) -> dict[str, list[WeightMapping]]:
     """The mappings of each weight, under its full name."""
     groups: dict[str, list[WeightMapping]] = {}
     for mapping in mappings:
         groups.setdefault(f"transformer/{mapping.ours}", []).append(mapping)
     return groups
+
+
+def attention_mappings(
+    theirs: Mapping[str, str], ours: str, is_grouped: bool = False, biased: str = ""
+) -> Iterator[WeightMapping]:
+    """`theirs` has the name of the linear layer for each of q, k, v and o."""
+    for stacked in ["qo", "kv"] if is_grouped else ["qkvo"]:
+        for index, part in enumerate(stacked):
+            axes = MODEL_BY_HEADS if part == "o" else HEADS_BY_MODEL
+            yield WeightMapping(f"{theirs[part]}.weight", f"{ours}/{stacked}", axes, index)
+    for stacked in (["q", "kv"] if is_grouped else ["qkv"]) if biased else []:
+        for index, part in enumerate(stacked):
+            yield WeightMapping(f"{theirs[part]}.bias", f"{ours}/{stacked}_bias", ((0, 1),), index)
+    if "o" in biased:
+        yield WeightMapping(f"{theirs['o']}.bias", f"{ours}/o_bias", VECTOR)
+
+
+def dense_mappings(theirs: str, ours: str, axes: Axes = TRANSPOSED) -> Iterator[WeightMapping]:
+    yield WeightMapping(f"{theirs}.weight", f"{ours}/kernel", axes)
+    yield WeightMapping(f"{theirs}.bias", f"{ours}/bias", VECTOR)

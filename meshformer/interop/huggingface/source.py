@@ -3,29 +3,38 @@
 import functools
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from meshformer.checkpoint.origin import Origin
 from meshformer.checkpoint.run_folder import RunSettings
-from meshformer.checkpoint.snapshot import Snapshot, check_shapes
+from meshformer.checkpoint.snapshot import Shapes, Snapshot, check_shapes
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
+from meshformer.config.fine_tuning import is_head
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import Region
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.roles import Role
 from meshformer.data import TokenizerVocabulary
+from meshformer.data.readers.hub import split_revision
 from meshformer.data.vocabularies.special_ids import SpecialIds
 from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE, read_tokenizer
-from meshformer.interop.huggingface.families import family_named
-from meshformer.interop.huggingface.family import OUTPUT_TABLE, Config
-from meshformer.interop.huggingface.files import CONFIG_FILE, Tensors
-from meshformer.interop.huggingface.mappings import by_weight
+from meshformer.interop.huggingface.families import family_in
+from meshformer.interop.huggingface.family import Config, unnamed_labels
+from meshformer.interop.huggingface.files import (
+    CONFIG_FILE,
+    Pending,
+    Tensors,
+    companions,
+    is_hub_name,
+    weight_files,
+)
+from meshformer.interop.huggingface.mappings import WeightMapping, by_weight
 from meshformer.interop.source import ForeignSource
-from meshformer.training.restoring import weight_shapes
-from meshformer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -56,14 +65,14 @@ FINE_TUNING = {
 
 
 def _ids_and_vocabulary(
-    folder: Path, name: str, config: Config
+    folder: Path, name: str, config: Config, has_encoder: bool
 ) -> tuple[dict[str, Any], TokenizerVocabulary | None]:
     """The fields of `ProblemHParams` that name special ids, and the tokenizer if there is one."""
     path, size = folder / TOKENIZER_FILE, config["vocab_size"]
     definition, tokenizer = read_tokenizer(path) if path.is_file() else ("", None)
     found = SpecialIds(folder, tokenizer, size, config)
     found.warn_of_contradictions(name)
-    ids = found.model_ids(has_encoder=config["model_type"] == "t5")
+    ids = found.model_ids(has_encoder)
     if ids["eos_id"] is None:
         log.warning(f"{name} has no eos_token_id in its vocabulary, so the last id ends a text.")
         ids |= {role: size - 1 for role in ("eos_id", "start_id") if ids[role] is None}
@@ -79,34 +88,50 @@ def _ids_and_vocabulary(
 
 
 class HuggingFaceSource(ForeignSource):
-    def __init__(self, folder: Path, name: str) -> None:
-        self.name, given = name, read_json(folder / CONFIG_FILE)
-        self._family = family = family_named(given.get("model_type"))
-        hparams, config = (
-            HParams().update(**FINE_TUNING | family.read(given)),
-            family.defaults | given,
-        )
-        sides = ["inputs", "targets"][hparams.transformer_type == "decoder" :]
-        self._size = ProblemHParams({"targets": config["vocab_size"]}).vocab_size["targets"]
-        ids, self.vocabulary = _ids_and_vocabulary(folder, name, config)
-        hparams.problem_hparams = ProblemHParams(dict.fromkeys(sides, self._size), **ids)
-        self.settings = RunSettings(hparams, "mtf_transformer", seed=0)
+    """`tokenizer` is another folder whose tokenizer takes the place of the model's own."""
 
-        self._tensors = Tensors(folder)
-        # Each weight's name in the files, by its name in the whole model.
-        self._keys = {
-            key if key == OUTPUT_TABLE else family.prefix + key.removeprefix(family.prefix): key
-            for key in self._tensors.shapes
-            if not re.search(family.unused, key)
-        }
+    def __init__(self, folder: Path, name: str, tokenizer: Path | None = None) -> None:
+        self.name = name
+        self._family, given = family, given = family_in(read_json(folder / CONFIG_FILE))
+        hparams = HParams().update(**FINE_TUNING | family.read(given))
+        config, has_encoder = family.defaults | given, hparams.transformer_type != "decoder"
+        self._size = ProblemHParams({"targets": config["vocab_size"]}).vocab_size["targets"]
+        ids, self.vocabulary = _ids_and_vocabulary(tokenizer or folder, name, config, has_encoder)
+        sizes = dict.fromkeys(["inputs", "targets"][not has_encoder :], self._size)
+        hparams.problem_hparams = ProblemHParams(sizes, **ids)
+
+        files = companions(folder)
+        if tokenizer:
+            kept = {x: files[x] for x in files if x in (CONFIG_FILE, "generation_config.json")}
+            files = kept | companions(tokenizer) | {CONFIG_FILE: files[CONFIG_FILE]}
+        place = split_revision(name) if is_hub_name(name) else (str(folder.absolute()), None)
+        self.settings = RunSettings(hparams, "mtf_transformer", 0, origin=Origin(*place, files))
+
+        # Where each tensor is stored, by its name in the whole model.
+        self._places: dict[str, tuple[Tensors, str]] = {}
+        self._add(tensors := Tensors(*weight_files(folder)), {key: key for key in tensors.shapes})
         self._settle_tables(hparams)
         hparams.settled()
 
+    def _add(self, tensors: Tensors, keys: dict[str, str]) -> None:
+        """`keys` has each tensor's key in its file, by its name in transformers."""
+        for name in sorted(keys, reverse=True):
+            if not re.search(self._family.unused, name):
+                self._places[self._family.whole_name(name)] = tensors, keys[name]
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        tensors, key = self._places[name]
+        return tensors.shapes[key]
+
     def _read(self, name: str, region: Region) -> np.ndarray:
-        return self._tensors.read(self._keys[name], region)
+        tensors, key = self._places[name]
+        return tensors.read(key, region)
+
+    def dtype(self, name: str) -> str | None:
+        return Tensors.dtype(*self._places[name]) if name in self._places else None
 
     def _are_equal(self, first: str, second: str) -> bool:
-        shape, *others = {self._tensors.shapes[self._keys[name]] for name in (first, second)}
+        shape, *others = {self._shape(name) for name in (first, second)}
         parts = [(slice(i, min(i + _ROWS, shape[0])),) for i in range(0, shape[0], _ROWS)]
         return not others and all(
             np.array_equal(self._read(first, part), self._read(second, part)) for part in parts
@@ -114,38 +139,60 @@ class HuggingFaceSource(ForeignSource):
 
     def _settle_tables(self, hparams: HParams) -> None:
         """Files differ in the names under which they store a shared table, and how often."""
-        family, keys = self._family, self._keys
+        family, places, output = self._family, self._places, self._family.output_table
         is_tied = hparams.shared_embedding_and_softmax_weights
-        for name in filter(keys.__contains__, [*family.copies, *[OUTPUT_TABLE] * is_tied]):
-            keys.setdefault(family.embedding, keys[name])
+        for name in filter(places.__contains__, [*family.copies, *[output] * is_tied]):
+            places.setdefault(family.embedding, places[name])
             if self._are_equal(name, family.embedding):
-                del keys[name]
-        if OUTPUT_TABLE in keys:
+                del places[name]
+        if output in places:
             hparams.shared_embedding_and_softmax_weights = False
             if hparams.scale_shared_logits:
-                reason = f"it scales the logits, and has an {OUTPUT_TABLE} of its own"
+                reason = f"it scales the logits, and has an {output} of its own"
                 raise family.refusal("tie_word_embeddings", is_tied, reason)
 
-    def snapshot(self, trainer: Trainer) -> Snapshot:
-        own, wanted = self.settings.hparams, trainer.hparams
-        if own.position_encoding == "learned" and wanted.max_length > own.max_length:
-            raise MeshformerError(
-                f"max_length is {wanted.max_length}, and {self.name} has learned only "
-                f"{own.max_length} positions. Lower max_length."
+    def _mappings(self) -> Iterable[WeightMapping]:
+        """Those of its own model, and of a pooler with which a new classifier can begin."""
+        family, own = self._family, self.settings.hparams
+        yield from family.all_mappings(own, self._size, own.shared_embedding_and_softmax_weights)
+        if own.classifier_pooler and not own.class_labels:
+            classifier = own.copy().update(class_labels=unnamed_labels(2))
+            yield from (x for x in family.head_mappings(classifier, 0) if "pooler" in x.ours)
+
+    def _is_spare(self, name: str) -> bool:
+        return bool(re.search(self._family.spare, name))
+
+    def spare_tensors(self) -> dict[str, Pending]:
+        """Those of heads, as they are stored."""
+        return {
+            name: Pending(
+                self._shape(name),
+                str(self.dtype(name)),
+                functools.partial(self._read, name, (slice(None),)),
             )
-        tied = own.shared_embedding_and_softmax_weights
-        mappings = by_weight(self._family.all_mappings(own, self._size, tied))
-        shapes = weight_shapes(trainer.engine)
-        check_shapes({name: shapes.get(name, ()) for name in mappings}, shapes, self.name)
-        check_shapes(
-            {name: self._tensors.shapes[key] for name, key in self._keys.items()},
-            {
-                mapping.theirs: mapping.their_shape(shapes[name])
-                for name in mappings
-                for mapping in mappings[name]
-            },
-            self.name,
-        )
+            for name in filter(self._is_spare, self._places)
+        }
+
+    def snapshot(self, wanted: Shapes) -> Snapshot:
+        mappings, shapes = by_weight(self._mappings()), {}
+        mapped = {mapping.theirs for group in mappings.values() for mapping in group}
+        spare = [name for name in self._places if name not in mapped and self._is_spare(name)]
+        expected = {name: self._shape(name) for name in spare}
+        for name, group in mappings.items():
+            stored = {x.theirs: self._shape(x.theirs) for x in group if x.theirs in self._places}
+            needed = {x.theirs: x.their_shape(wanted[name]) for x in group if name in wanted}
+            if name in wanted and (needed == stored or not is_head(name)):
+                shapes[name] = wanted[name]
+                expected |= needed
+            elif stored:
+                # The model has no use for it as it is.
+                shapes[name] = ()
+                expected |= stored
+        check_shapes({name: self._shape(name) for name in self._places}, expected, self.name)
+        if spare:
+            log.info(
+                f"These tensors of {self.name} are of other tasks: {', '.join(sorted(spare))}."
+            )
 
         def read(name: str, region: Region) -> np.ndarray:
             values = np.zeros([part.stop - part.start for part in region], np.float32)

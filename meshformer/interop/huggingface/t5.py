@@ -6,12 +6,11 @@ from typing import Any, ClassVar
 from meshformer.config.hparams import HParams
 from meshformer.interop.huggingface.family import Config, Family
 from meshformer.interop.huggingface.mappings import (
-    HEADS_BY_MODEL,
     MATRIX,
-    MODEL_BY_HEADS,
     TRANSPOSED,
     VECTOR,
     WeightMapping,
+    attention_mappings,
 )
 
 _BLOCKS = {"encoder": ["att", "drd"], "decoder": ["att", "enc_att", "drd"]}
@@ -19,8 +18,7 @@ _ATTENTIONS = {"att": "SelfAttention", "enc_att": "EncDecAttention"}
 
 
 class T5(Family):
-    model_type = "t5"
-    architecture = "T5ForConditionalGeneration"
+    model_type, stem, task = "t5", "T5", "ForConditionalGeneration"
     defaults: ClassVar = {
         "vocab_size": 32128,
         "d_model": 512,
@@ -44,7 +42,7 @@ class T5(Family):
         "d_kv": "d_kv",
         "d_ff": "d_ff",
         "num_heads": "num_heads",
-        "n_positions": "max_length",
+        "n_positions": "max_position_embeddings",
         "relative_attention_num_buckets": "relative_attention_num_buckets",
         "relative_attention_max_distance": "relative_attention_max_distance",
         "layer_norm_epsilon": "norm_epsilon",
@@ -57,7 +55,6 @@ class T5(Family):
         "use_bias": False,
         "scale_attention": False,
         "shared_embedding": True,
-        "num_memory_heads": 0,
     }
     activation_key = "feed_forward_proj"
     activations: ClassVar = {
@@ -73,6 +70,8 @@ class T5(Family):
     unused = r"\.EncDecAttention\.relative_attention_bias\.weight$"
 
     def derived_hparams(self, config: Config) -> dict[str, Any]:
+        if config["class_labels"]:
+            raise self.refusal("architectures", config["architectures"], "its classifier decodes")
         named = config["feed_forward_proj"]
         implied = "gelu_new" if named == "gated-gelu" else named.removeprefix("gated-")
         if config.get("dense_act_fn", implied) != implied:
@@ -86,6 +85,7 @@ class T5(Family):
         return {
             **{f"{name}_layers": self.blocks(_BLOCKS[name], n) for name, n in counts.items()},
             **dict.fromkeys(["attention_dropout", "relu_dropout"], config["dropout_rate"]),
+            "max_length": config["n_positions"],
             "scale_shared_logits": bool(scaled),
         }
 
@@ -118,7 +118,5 @@ class T5(Family):
                             f"{theirs}.DenseReluDense.{name}.weight", kernel, TRANSPOSED
                         )
                     continue
-                for index, part in enumerate("qkvo"):
-                    axes = MODEL_BY_HEADS if part == "o" else HEADS_BY_MODEL
-                    name = f"{theirs}.{_ATTENTIONS[kind]}.{part}.weight"
-                    yield WeightMapping(name, f"{ours}/{kind}/qkvo", axes, index)
+                linears = {part: f"{theirs}.{_ATTENTIONS[kind]}.{part}" for part in "qkvo"}
+                yield from attention_mappings(linears, f"{ours}/{kind}")

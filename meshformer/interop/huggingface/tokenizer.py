@@ -1,10 +1,12 @@
 """Writes a vocabulary as the files that `AutoTokenizer` reads, with the same ids."""
 
+import json
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, processors
 
 from meshformer.data import ByteVocabulary, CharVocabulary, TokenizerVocabulary, Vocabulary
+from meshformer.data.vocabularies.chat import DEFAULT_TEMPLATE
 from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE
 from meshformer.interop.huggingface.files import write_document
 
@@ -29,10 +31,23 @@ def _as_tokenizer(vocabulary: Vocabulary | None) -> Tokenizer | None:
     return tokenizer
 
 
-def write_tokenizer(folder: Path, vocabulary: Vocabulary | None, has_encoder: bool) -> bool:
+def write_tokenizer(
+    folder: Path, vocabulary: Vocabulary | None, has_encoder: bool, chats: bool
+) -> bool:
+    """Unless its source's files are there. A model that `chats` gets the template that it had."""
     tokenizer = _as_tokenizer(vocabulary)
     if not (tokenizer and vocabulary):
         return False
+    if chats and not vocabulary.chat_template:
+        start = "".join(tokenizer.id_to_token(i) or "" for i in vocabulary.start_ids)
+        template = f"{{{{ {json.dumps(start, ensure_ascii=False)} }}}}{DEFAULT_TEMPLATE}"
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+    if not (folder / TOKENIZER_FILE).exists():
+        _write(folder, tokenizer, vocabulary, has_encoder)
+    return True
+
+
+def _write(folder: Path, tokenizer: Tokenizer, vocabulary: Vocabulary, has_encoder: bool) -> None:
     ids = {"eos": vocabulary.eos_id, "pad": vocabulary.pad_id}
     if not has_encoder:
         ids["bos"] = vocabulary.start_id
@@ -56,4 +71,3 @@ def write_tokenizer(folder: Path, vocabulary: Vocabulary | None, has_encoder: bo
     if vocabulary.chat_template:
         config["chat_template"] = vocabulary.chat_template
     write_document(folder / "tokenizer_config.json", config)
-    return True

@@ -1,0 +1,53 @@
+"""Which of a source's weights a model takes."""
+
+import enum
+from typing import NamedTuple
+
+from meshformer.checkpoint.snapshot import ShapeError, Shapes, Snapshot, check_shapes
+from meshformer.config.fine_tuning import is_adapter, is_head
+from meshformer.config.roles import Role
+
+
+class Match(enum.Enum):
+    """How far a model may differ from the source of its weights."""
+
+    EXACT = "exact"
+    # It may have other heads, and new adapters.
+    NEW_TASK = "new task"
+    # It is another class, so any weight may be new or unused.
+    NEW_MODEL = "new model"
+
+
+class LoadingInfo(NamedTuple):
+    """Weights by name: those `taken` from the source, those started `new`, and its `unused`."""
+
+    taken: list[str]
+    new: list[str]
+    unused: list[str]
+
+
+def match_weights(snapshot: Snapshot, wanted: Shapes, match: Match) -> LoadingInfo:
+    """Refuses, by name, the weights that differ in a way that `match` does not allow."""
+    found = {
+        name: snapshot.shapes[name]
+        for name, role in snapshot.roles.items()
+        if role == Role.WEIGHT or (role == Role.FROZEN_WEIGHT and name in wanted)
+    }
+    taken = [name for name, shape in wanted.items() if found.get(name) == shape]
+    new = [name for name, shape in wanted.items() if found.get(name) != shape]
+    unused = [name for name, shape in found.items() if wanted.get(name) != shape]
+    allowed: set[str] = set()
+    if match != Match.EXACT:
+        is_free = match == Match.NEW_MODEL or any(map(is_head, new))
+        allowed = {
+            *filter(is_head, new + unused),
+            *(n for n in new if n not in found and (is_adapter(n) or match == Match.NEW_MODEL)),
+            *(n for n in unused if n not in wanted and is_free and not is_adapter(n)),
+        }
+    sides = (
+        {name: x for name, x in side.items() if name not in allowed} for side in (found, wanted)
+    )
+    check_shapes(next(sides), next(sides), snapshot.name)
+    if wanted and not taken:
+        raise ShapeError(f"{snapshot.name} has none of the model's weights, such as {new[0]}.")
+    return LoadingInfo(taken, new, unused)

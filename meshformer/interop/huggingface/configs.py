@@ -1,0 +1,83 @@
+"""The config.json and generation_config.json of an export: its source's, as far as they hold."""
+
+import json
+
+from meshformer.checkpoint.origin import Origin
+from meshformer.config.errors import MeshformerError
+from meshformer.config.hparams import HParams
+from meshformer.data.vocabularies.chat import Chat
+from meshformer.interop.huggingface.families import FAMILIES, family_in
+from meshformer.interop.huggingface.family import Config, Family
+from meshformer.interop.huggingface.files import CONFIG_FILE
+from meshformer.interop.source import WeightSource
+
+OTHER_WAY = "--format=saved_model takes any transformer."
+# Keys that would overrule or contradict those that a family writes.
+_OUTDATED = """rope_parameters original_max_position_embeddings layer_types id2label label2id
+    num_labels dense_act_fn is_gated_act scale_decoder_outputs"""
+
+
+def _special_ids(hparams: HParams) -> Config:
+    problem = hparams.problem_hparams
+    assert problem
+    start = "decoder_start_token_id" if hparams.transformer_type == "encdec" else "bos_token_id"
+    ids = {start: problem.start_id, "eos_token_id": problem.end_ids or problem.eos_id}
+    return ({} if hparams.transformer_type == "encoder" else ids) | {"pad_token_id": problem.pad_id}
+
+
+def _nearest(hparams: HParams) -> tuple[Family, Config]:
+    """The first family that computes exactly what these hparams do."""
+    kin = [x for x in FAMILIES.values() if x.shared["transformer_type"] == hparams.transformer_type]
+    kin = [x for x in kin if x.shared["position_encoding"] == hparams.position_encoding] or kin[:1]
+    faults, refusals = {}, []
+    for family in kin:
+        try:
+            faults[family] = family.differences(family.write(hparams), hparams)
+        except MeshformerError as error:
+            refusals.append(error)
+    if not faults:
+        raise MeshformerError(f"transformers has no such model. {refusals[0]}\n{OTHER_WAY}")
+    family = min(faults, key=lambda family: len(faults[family]))
+    if faults[family]:
+        raise MeshformerError(
+            f"transformers has no such model. The nearest, {family.model_type}, cannot have "
+            f"{', '.join(faults[family])}.\n{OTHER_WAY}"
+        )
+    return family, family.write(hparams)
+
+
+def config_for(hparams: HParams, origin: Origin) -> tuple[Family, Config]:
+    problem = hparams.problem_hparams
+    assert problem
+    if hparams.transformer_type == "encdec" and not problem.has_inputs:
+        raise MeshformerError(f"transformers has no T5 without an encoder. {OTHER_WAY}")
+    ids = _special_ids(hparams)
+    if CONFIG_FILE in origin.files:
+        family, config = family_in(json.loads(origin.files[CONFIG_FILE]))
+        if (written := family.write(hparams)) != family.write(
+            HParams().update(**family.read(config))
+        ):
+            config = {key: x for key, x in config.items() if key not in _OUTDATED.split()} | written
+        config = {"architectures": written["architectures"]} | config
+        if len(origin.files) == 1:
+            config |= ids
+        if hparams.class_labels and config.get("pad_token_id") is None:
+            # A decoder's classifier finds the last token of a padded row by this id.
+            config["pad_token_id"] = problem.eos_id if problem.pad_id is None else problem.pad_id
+        if not family.differences(config, hparams):
+            return family, config
+    family, config = _nearest(hparams)
+    return family, {"vocab_size": problem.vocab_size["targets"], **ids, **config}
+
+
+def generation_config(source: WeightSource, hparams: HParams) -> Config:
+    """An output also ends at the ids with which the run's own data ended."""
+    settings, problem = source.settings, hparams.problem_hparams
+    assert problem
+    stored = settings.origin and settings.origin.files.get("generation_config.json")
+    config = json.loads(stored) if stored else _special_ids(hparams)
+    known = config.get("eos_token_id")
+    known = known if isinstance(known, list) else [] if known is None else [known]
+    chats = source.vocabulary if settings.trained_on_conversations else None
+    ends = [*known, *problem.stop_ids, *(Chat(chats).end_of_answer() if chats else ())]
+    return config if set(ends) == set(known) else config | {"eos_token_id": [*dict.fromkeys(ends)]}
