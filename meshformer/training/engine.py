@@ -242,10 +242,9 @@ class Engine:
         feed = make_feed(batch, rows, self.seed)
         _, run = self._load(Step(kind), signature_of(feed), batch)
         batch_dims = len(self.feeder.formats[ModeKeys.PREDICT].batch_axes(rows))
-        return {
-            name: np.asarray(x).reshape(rows, *x.shape[batch_dims:])[: _real_rows(feed)]
-            for name, x in run(feed).items()
-        }
+        outputs = {name: np.asarray(x) for name, x in run(feed).items()}
+        real = _real_rows(feed)
+        return {name: x.reshape(rows, *x.shape[batch_dims:])[:real] for name, x in outputs.items()}
 
     def gradients(self, batch: Mapping[str, Any]) -> dict[str, np.ndarray]:
         arrays = as_arrays(batch)

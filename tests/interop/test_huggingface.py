@@ -9,107 +9,12 @@ import pytest
 import safetensors.numpy
 
 import meshformer as mf
-from meshformer.data import ByteVocabulary, TokenizerVocabulary
+from meshformer.data import ByteVocabulary
 from meshformer.interop.huggingface import files
+from meshformer.interop.huggingface.export import Exporter
 from meshformer.interop.loading import open_source
 from tests.helpers import assert_close, assert_identical, metrics, overrides, tiny_trainer
-
-SIZE = 300
-SPLIT = "mesh_shape=all:2,layout=heads:all;d_ff:all;vocab:all"
-LLAMA = {
-    "model_type": "llama",
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 24,
-    "bos_token_id": 5,
-    "eos_token_id": 1,
-}
-T5 = {
-    "model_type": "t5",
-    "d_model": 16,
-    "d_kv": 6,
-    "d_ff": 24,
-    "num_layers": 2,
-    "num_decoder_layers": 1,
-    "num_heads": 2,
-    "relative_attention_num_buckets": 8,
-    "relative_attention_max_distance": 10,
-    "decoder_start_token_id": 0,
-}
-CONFIGS = {
-    "gpt2": {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 24}
-    | {"bos_token_id": 1, "eos_token_id": 1},
-    "llama": LLAMA | {"num_key_value_heads": 2, "head_dim": 6, "rope_theta": 500.0},
-    "llama_tied": LLAMA | {"tie_word_embeddings": True},
-    "t5": T5,
-    "t5_gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
-}
-
-
-def model_class(config):
-    import transformers
-
-    seq2seq = config.is_encoder_decoder
-    return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-
-
-def theirs(source):
-    import torch
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(source)
-    return model_class(config).from_pretrained(source, dtype=torch.float32).eval()
-
-
-def their_logits(model, batch):
-    import torch
-
-    config, targets = model.config, batch["targets"]
-    start = config.decoder_start_token_id if config.is_encoder_decoder else config.bos_token_id
-    shifted = torch.tensor(np.pad(targets[:, :-1], [(0, 0), (1, 0)], constant_values=start))
-    with torch.no_grad():
-        if not config.is_encoder_decoder:
-            return model(shifted).logits.numpy()
-        inputs = torch.tensor(batch["inputs"])
-        return model(inputs, inputs != 0, decoder_input_ids=shifted).logits.numpy()
-
-
-def their_greedy(model, ids, count):
-    import torch
-
-    prompt = torch.tensor([ids])
-    mask = torch.ones_like(prompt)
-    output = model.generate(prompt, attention_mask=mask, max_new_tokens=count, do_sample=False)
-    return output[0, 1 if model.config.is_encoder_decoder else len(ids) :].tolist()
-
-
-def batch_for(model):
-    inputs, targets = np.random.default_rng(0).integers(2, 258, (2, 3, 14))
-    inputs[1, 9:], targets[0, 3] = 0, 0
-    return {"targets": targets} | ({"inputs": inputs} if model.config.is_encoder_decoder else {})
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    """Random models as transformers saves them, with norms and biases that are random too."""
-    import torch
-    import transformers
-
-    root = tmp_path_factory.mktemp("models")
-    vocabulary = TokenizerVocabulary.learn_bpe(["one two three"] * 3, 262)
-    for name, values in CONFIGS.items():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(vocab_size=SIZE, **values)
-        model = model_class(config).from_config(config)
-        for weight in model.parameters():
-            weight.data += 0.3 * torch.randn_like(weight)
-        model = model.to(torch.bfloat16) if name == "llama_tied" else model
-        model.save_pretrained(root / name, max_shard_size="20KB" if name == "llama" else "1GB")
-        (root / name / "tokenizer.json").write_text(vocabulary.definition)
-    assert (root / "llama" / files.INDEX_FILE).exists()
-    return root
+from tests.interop.pretrained import SIZE, SPLIT, batch_for, their_greedy, their_logits, theirs
 
 
 @pytest.mark.parametrize(
@@ -118,66 +23,113 @@ def folders(tmp_path_factory):
         ("gpt2", SPLIT),
         ("llama", f"{SPLIT},mesh_impl=placement"),
         ("llama_tied", ""),
+        ("qwen2", f"{SPLIT},mesh_impl=xla"),
+        ("qwen3", SPLIT),
+        ("mistral", "mesh_shape=all:2,layout=length:all"),
+        ("mixtral", "mesh_shape=all:2,layout=experts:all,mesh_impl=xla"),
+        ("gemma3", f"{SPLIT},mesh_impl=xla"),
         ("t5", f"{SPLIT},max_length=32"),
         ("t5_gated", "max_length=32"),
+        ("bert", f"{SPLIT},mesh_impl=xla"),
+        ("roberta", f"{SPLIT},mesh_impl=placement"),
+        ("bert_classifier", SPLIT),
+        ("roberta_classifier", "mesh_shape=all:2,layout=d_model:all,mesh_impl=xla"),
+        ("llama_classifier", "mesh_shape=all:2,layout=length:all,mesh_impl=placement"),
     ],
 )
-def test_logits_greedy_ids_and_the_way_back(folders, cli, tmp_path, name, mesh):
-    model, trainer = theirs(folders / name), mf.load(folders / name, mesh)
+def test_logits_greedy_ids_and_the_way_back(pretrained, cli, tmp_path, name, mesh):
+    model, trainer = theirs(source := pretrained(name)), mf.load(source, mesh)
     batch = batch_for(model)
     expected = their_logits(model, batch)
-    assert_close(trainer.predict(batch, verbose=0), expected, 1e-4)
-    ids = trainer.generate([[7, 20, 9, 30]], max_new_tokens=6)
-    assert ids[0].tolist() == their_greedy(model, [7, 20, 9, 30], 6)
+    # What an encoder makes of padding is nobody's concern.
+    real = batch["inputs_segmentation"] if name in ("bert", "roberta") else ...
+    assert_close(trainer.predict(batch, verbose=0)[real], expected[real])
+    if model.can_generate():
+        prompt = [7, 20, 9, 30, 11, 12]
+        ids = trainer.generate([prompt], max_new_tokens=6)
+        assert ids[0].tolist() == their_greedy(model, prompt, 6)
 
-    cli(
-        "export",
-        f"--output_dir={folders / name}",
-        "--format=huggingface",
-        f"--export_dir={tmp_path}",
-    )
+    cli("export", f"--output_dir={source}", "--format=huggingface", f"--export_dir={tmp_path}")
     assert_identical(their_logits(theirs(tmp_path), batch), expected)
+    assert _contents(tmp_path) == _contents(source)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_each_device_reads_only_its_slices(folders, name, monkeypatch):
-    whole = mf.load(folders / name).get_weights()
+def _contents(folder):
+    """Each tensor's type and shape, and the other files."""
+    tensors = files.Tensors(*files.weight_files(folder))
+    others = {x.name: x.read_bytes() for x in folder.iterdir() if "safetensors" not in x.name}
+    others["config.json"] = json.loads(others["config.json"])
+    return others | {name: (tensors.dtype(name), shape) for name, shape in tensors.shapes.items()}
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mixtral", "bert_classifier", "roberta", "qwen2"])
+def test_a_config_is_also_written_from_the_hparams_alone(pretrained, tmp_path, name):
+    source = open_source(pretrained(name))
+    source.settings.origin = None
+    Exporter(source, source.settings.hparams).write_model(tmp_path)
+    model = theirs(pretrained(name))
+    batch = batch_for(model)
+    assert_identical(their_logits(theirs(tmp_path), batch), their_logits(model, batch))
+
+
+def test_the_text_model_of_a_gemma_that_also_sees(pretrained, tmp_path):
+    config = json.loads((pretrained("gemma3") / "config.json").read_text())
+    whole = {"model_type": "gemma3", "text_config": config, "eos_token_id": [1, 7]}
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    tensors = safetensors.numpy.load_file(pretrained("gemma3") / files.WEIGHTS_FILE)
+    tensors = {f"language_model.{name}": x for name, x in tensors.items()}
+    tensors["vision_tower.weight"] = np.zeros(2, np.float32)
+    safetensors.numpy.save_file(tensors, tmp_path / files.WEIGHTS_FILE)
+    trainer = mf.load(tmp_path)
+    assert trainer.generator.stop_ids == [1, 7]
+    assert_identical(trainer.get_weights(), mf.load(pretrained("gemma3")).get_weights())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2", "t5_gated", "bert"])
+def test_each_device_reads_only_its_slices(pretrained, name, monkeypatch):
+    whole = mf.load(pretrained(name)).get_weights()
     read, sizes = files.Tensors.read, collections.defaultdict(list)
 
     def recorded(tensors, key, region):
         sizes[tensors.shapes[key]].append((part := read(tensors, key, region)).size)
         return part
 
-    source = open_source(folders / name)
+    source = open_source(pretrained(name))
     trainer = source.trainer("mesh_shape=a:2;b:2,layout=heads:a;d_ff:a;vocab:a;d_model:b")
     monkeypatch.setattr(files.Tensors, "read", recorded)
     source.restore(trainer)
     assert_identical(trainer.get_weights(), whole)
-    tables = [shape for shape in sizes if shape[0] == SIZE]
+    tables = [shape for shape in sizes if shape[0] == SIZE and shape[1:]]
     assert tables and all(max(sizes[shape]) <= np.prod(shape) / 2 for shape in tables)
 
 
-def test_id_zero_is_a_token_unless_the_segmentation_says_otherwise(folders):
-    trainer, targets = mf.load(folders / "gpt2", "max_length=8"), np.array([[4, 0, 9, 0, 0]])
+def test_id_zero_is_a_token_unless_the_segmentation_says_otherwise(pretrained):
+    trainer, targets = mf.load(pretrained("gpt2"), "max_length=8"), np.array([[4, 0, 9, 0, 0]])
     assert trainer.evaluate({"targets": targets}, verbose=0)["tokens"] == 5
     batch = {"targets": targets, "targets_segmentation": np.array([[1, 1, 1, 0, 0]])}
     assert trainer.evaluate(batch, verbose=0)["tokens"] == 3
     with pytest.raises(mf.MeshformerError, match="has learned only 24 positions"):
-        mf.load(folders / "gpt2", "max_length=25")
+        mf.load(pretrained("gpt2"), "max_length=25")
 
 
-def test_one_command_fine_tunes_and_the_result_exports(folders, cli, tmp_path):
+def test_one_command_fine_tunes_and_the_result_exports(pretrained, cli, tmp_path):
     (tmp_path / "pairs.tsv").write_text("one two\tthree\nthree\ttwo one\n" * 20)
     flags = f"--train_data={tmp_path}/pairs.tsv", f"--output_dir={tmp_path}/run", "--train_steps=6"
     hparams = "--hparams=mesh_shape=all:2,layout=heads:all;d_ff:all,learning_rate_constant=0.01"
-    cli("train", f"--warm_start_from={folders}/t5", *flags, hparams, "--local_eval_frequency=3")
+    cli(
+        "train",
+        f"--warm_start_from={pretrained('t5')}",
+        *flags,
+        hparams,
+        "--local_eval_frequency=3",
+    )
     losses = metrics(tmp_path / "run", "eval")
     assert losses[6] < losses[3]
 
     cli("export", flags[1], "--format=huggingface", f"--export_dir={tmp_path}/out")
     model, trainer = theirs(tmp_path / "out"), mf.load(tmp_path / "run", "mesh_shape=")
     batch = batch_for(model)
-    assert_close(their_logits(model, batch), trainer.predict(batch, verbose=0), 1e-4)
+    assert_close(their_logits(model, batch), trainer.predict(batch, verbose=0))
 
 
 def test_a_model_trained_here_exports_as_llama(cli, tmp_path, monkeypatch):
@@ -195,7 +147,7 @@ def test_a_model_trained_here_exports_as_llama(cli, tmp_path, monkeypatch):
     model = theirs(tmp_path / "out")
     batch = batch_for(model)
     assert model.config.vocab_size == 258
-    assert_close(their_logits(model, batch), trainer.predict(batch, verbose=0), 1e-4)
+    assert_close(their_logits(model, batch), trainer.predict(batch, verbose=0))
     tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), "Grüße, 日本\n"
     assert tokenizer.encode(text) == [0, *trainer.vocabulary.encode(text)]
     assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
@@ -223,18 +175,27 @@ def test_an_export_that_would_differ_is_refused(cli, tmp_path):
         ("gpt2", {"n_head": "four"}, "wrong kind"),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling=.*llama3"),
         ("llama", {"mlp_bias": True}, "mlp_bias=True"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type must be"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise=0.1"),
+        ("gemma3", {"final_logit_softcapping": 30}, "final_logit_softcapping=30"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("bert_classifier", {"id2label": {"0": "score"}}, "num_labels=1"),
+        ("bert_classifier", {"problem_type": "multi_label_classification"}, "problem_type"),
         ("t5", {"quantization_config": {"bits": 4}}, "quantization_config"),
     ],
 )
-def test_unsupported_options_are_refused_by_name(folders, tmp_path, name, change, message):
-    config = json.loads((folders / name / "config.json").read_text())
+def test_unsupported_options_are_refused_by_name(pretrained, tmp_path, name, change, message):
+    config = json.loads((pretrained(name) / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(mf.MeshformerError, match=message):
         mf.load(tmp_path)
 
 
-def test_weights_that_do_not_fit_are_named(folders, tmp_path):
-    path = shutil.copytree(folders / "gpt2", tmp_path / "model") / files.WEIGHTS_FILE
+def test_weights_that_do_not_fit_are_named(pretrained, tmp_path):
+    path = shutil.copytree(pretrained("gpt2"), tmp_path / "model") / files.WEIGHTS_FILE
     tensors = safetensors.numpy.load_file(path)
     tensors["transformer.mine"] = tensors.pop("transformer.ln_f.bias")
     tensors["transformer.wpe.weight"] = np.zeros((3, 16), np.float32)
@@ -258,8 +219,8 @@ def test_a_real_model_by_its_hub_name():
         hf_hub_download(name, files.CONFIG_FILE)
     except errors.LocalEntryNotFoundError as error:
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
-    trainer, model = mf.load(name, "max_length=32,batch_size=3"), theirs(name)
+    trainer, model = mf.load(f"{name}@main", "max_length=32,batch_size=3"), theirs(name)
     batch, tokenizer = batch_for(model), transformers.AutoTokenizer.from_pretrained(name)
-    assert_close(trainer.predict(batch, verbose=0), their_logits(model, batch), 1e-4)
+    assert_close(trainer.predict(batch, verbose=0), their_logits(model, batch))
     ids = their_greedy(model, tokenizer.encode(text), 20)
     assert trainer.generate(text) == tokenizer.decode(ids, skip_special_tokens=True)
