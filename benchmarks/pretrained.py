@@ -1,4 +1,4 @@
-"""Four real models against transformers, and a short fine-tuning. Nothing here is timed.
+"""Real models against transformers, and a short fine-tuning. Nothing here is timed.
 
 python -m benchmarks.pretrained [--models NAME ...] [--pairs TRAIN.en TRAIN.de EVAL.en EVAL.de]
 """
@@ -24,11 +24,16 @@ MODELS = {
     "google-t5/t5-small": 2,
     "google/flan-t5-small": 2,
 }
+ENCODERS = [
+    "google-bert/bert-base-uncased",
+    "FacebookAI/roberta-base",
+    "sentence-transformers/all-MiniLM-L6-v2",
+]
 INPUT = "translate English to German: The old bridge was closed after the storm."
 TARGET = "Die alte Brücke wurde nach dem Sturm gesperrt."
 PROMPT = "The old bridge was closed after the storm, because"
 NEW_TOKENS = 16
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5
 TRAINING_PAIRS, EVALUATION_PAIRS, STEPS = 2000, 100, 20
 
 
@@ -80,6 +85,33 @@ def compare(name: str) -> bool:
     return agrees
 
 
+def compare_encoder(name: str) -> bool:
+    """Masked-word logits, and the normalised mean that sentence-transformers' models publish."""
+    import torch
+    import transformers
+
+    texts, has_head = [PROMPT, "A dog runs."], "sentence" not in name
+    kind = transformers.AutoModelForMaskedLM if has_head else transformers.AutoModel
+    model = kind.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+    given = transformers.AutoTokenizer.from_pretrained(name)(
+        texts, padding=True, return_tensors="pt"
+    )
+    outputs, mask = model(**given, output_hidden_states=True), given["attention_mask"]
+    vectors = torch.nn.functional.normalize((outputs.hidden_states[-1] * mask[..., None]).sum(1))
+    cells, agrees, real = [], True, mask.numpy() > 0
+    for mesh in ("mesh_shape=", "mesh_shape=all:2,layout=heads:all;d_ff:all;vocab:all"):
+        trainer = mf.load(name, f"batch_size=2,max_length=32,{mesh}")
+        pairs = [(trainer.embed(texts, normalize=True), vectors.numpy())]
+        if has_head:
+            logits = trainer.predict({"inputs": given["input_ids"].numpy()}, verbose=0)
+            pairs.append((logits[real], outputs.logits.numpy()[real]))
+        differences = [np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs]
+        cells += [f"{x:.1e}" for x in differences] + ["no head"] * (not has_head)
+        agrees &= max(differences) <= TOLERANCE
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    return agrees
+
+
 def write_pairs(path: Path, inputs: Path, targets: Path, count: int) -> None:
     with inputs.open(encoding="utf-8") as first, targets.open(encoding="utf-8") as second:
         pairs = itertools.islice(zip(first, second, strict=True), count)
@@ -121,14 +153,20 @@ def fine_tune(files: list[Path]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument(
+        "--models", nargs="*", choices=[*MODELS, *ENCODERS], default=[*MODELS, *ENCODERS]
+    )
     parser.add_argument(
         "--pairs", nargs=4, type=Path, help="Aligned files to fine-tune t5-small on."
     )
     flags = parser.parse_args()
     print("| Model | Logits, unsplit | Greedy text | Logits, split | Greedy text | Devices |")
     print("|---|---|---|---|---|---|")
-    results = [compare(name) for name in flags.models]
+    results = [compare(name) for name in flags.models if name in MODELS]
+    print(
+        "\n| Model | Vectors, unsplit | Logits | Vectors, split | Logits |\n|---|---|---|---|---|"
+    )
+    results += [compare_encoder(name) for name in flags.models if name in ENCODERS]
     if flags.pairs:
         results.append(fine_tune(flags.pairs))
     return 0 if all(results) else 1

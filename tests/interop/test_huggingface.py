@@ -56,7 +56,7 @@ def test_logits_greedy_ids_and_the_way_back(pretrained, cli, tmp_path, name, mes
 
 def _contents(folder):
     """Each tensor's type and shape, and the other files."""
-    tensors = files.Tensors(*files.weight_files(folder))
+    tensors = files.Tensors(folder)
     others = {x.name: x.read_bytes() for x in folder.iterdir() if "safetensors" not in x.name}
     others["config.json"] = json.loads(others["config.json"])
     return others | {name: (tensors.dtype(name), shape) for name, shape in tensors.shapes.items()}
@@ -154,7 +154,7 @@ def test_a_model_trained_here_exports_as_llama(cli, tmp_path, monkeypatch):
 
     assert "is not empty" in cli(*flags, f"--export_dir={tmp_path}/out", status=2).err
     cli(*flags, f"--export_dir={tmp_path}/half", "--hparams=master_dtype=bfloat16")
-    tensors = files.Tensors(*files.weight_files(tmp_path / "half"))
+    tensors = files.Tensors(tmp_path / "half")
     assert {tensors.read(name, np.s_[:1]).dtype.name for name in tensors.shapes} == {"bfloat16"}
 
 
@@ -178,6 +178,7 @@ def test_an_export_that_would_differ_is_refused(cli, tmp_path):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type must be"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise=0.1"),
         ("gemma3", {"final_logit_softcapping": 30}, "final_logit_softcapping=30"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

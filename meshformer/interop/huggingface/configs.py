@@ -2,10 +2,10 @@
 
 import json
 
-from meshformer.checkpoint.origin import Origin
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.data.vocabularies.chat import Chat
+from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE
 from meshformer.interop.huggingface.families import FAMILIES, family_in
 from meshformer.interop.huggingface.family import Config, Family
 from meshformer.interop.huggingface.files import CONFIG_FILE
@@ -46,20 +46,21 @@ def _nearest(hparams: HParams) -> tuple[Family, Config]:
     return family, family.write(hparams)
 
 
-def config_for(hparams: HParams, origin: Origin) -> tuple[Family, Config]:
-    problem = hparams.problem_hparams
+def config_for(source: WeightSource, hparams: HParams) -> tuple[Family, Config]:
+    problem, origin = hparams.problem_hparams, source.settings.origin
     assert problem
     if hparams.transformer_type == "encdec" and not problem.has_inputs:
         raise MeshformerError(f"transformers has no T5 without an encoder. {OTHER_WAY}")
     ids = _special_ids(hparams)
-    if CONFIG_FILE in origin.files:
+    if origin:
         family, config = family_in(json.loads(origin.files[CONFIG_FILE]))
         if (written := family.write(hparams)) != family.write(
             HParams().update(**family.read(config))
         ):
             config = {key: x for key, x in config.items() if key not in _OUTDATED.split()} | written
         config = {"architectures": written["architectures"]} | config
-        if len(origin.files) == 1:
+        if source.vocabulary and TOKENIZER_FILE not in origin.files:
+            # The user named this vocabulary, so the source's ids are not those of the model.
             config |= ids
         if hparams.class_labels and config.get("pad_token_id") is None:
             # A decoder's classifier finds the last token of a padded row by this id.

@@ -53,7 +53,7 @@ class Exporter:
             if x.role == Role.WEIGHT or (x.role == Role.FROZEN_WEIGHT and is_frozen(hparams, name))
         }
         self._origin = source.settings.origin or Origin(None)
-        self._family, self._config = config_for(self._hparams, self._origin)
+        self._family, self._config = config_for(source, self._hparams)
         size = self._hparams.problem_hparams.vocab_size["targets"]
         tied = (self._family.defaults | self._family.fixed | self._config)["tie_word_embeddings"]
         tied = tied and hparams.shared_embedding_and_softmax_weights

@@ -81,7 +81,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise MeshformerError(f"cannot read {path}: {error}. Download it again.") from error
 
 
-def weight_files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS_FILE).is_file():
         return [folder / WEIGHTS_FILE]
     if not (folder / INDEX_FILE).is_file():
@@ -98,13 +98,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 class Tensors:
-    """The tensors of some files, of which any region is read when it is asked for."""
+    """The tensors of a file or a model's folder, of which any region is read on demand."""
 
-    def __init__(self, *paths: Path) -> None:
+    def __init__(self, place: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.metadata: dict[str, str] = {}
         self._places: dict[str, tuple[Path, str]] = {}
-        for path in paths:
+        for path in _weight_files(place) if place.is_dir() else [place]:
             with _opened(path) as file:
                 self.metadata |= file.metadata() or {}
                 for name in file.keys():  # noqa: SIM118

@@ -186,14 +186,13 @@ class Mistral(Llama):
 
     def layer_types(self, config: Config) -> list[str]:
         kind = "sliding_attention" if config["sliding_window"] else "full_attention"
-        # transformers takes a mistral that has layer_types for a ministral.
-        given = config.get("layer_types") if self.model_type == "mistral" else None
-        return given or self.blocks([kind], config["num_hidden_layers"])
+        types = self.blocks([kind], config["num_hidden_layers"])
+        if (config.get("layer_types") or types) != types:
+            raise self.refusal("layer_types", config["layer_types"], "its layers are all alike")
+        return types
 
     def derived_config(self, hparams: HParams) -> Config:
-        types, config = layer_types_of(hparams), super().derived_config(hparams)
-        mixed = {"layer_types": types} if len(set(types)) > 1 else {}
-        return config | {"sliding_window": window_of(hparams)} | mixed
+        return super().derived_config(hparams) | {"sliding_window": window_of(hparams)}
 
 
 class Mixtral(Mistral):

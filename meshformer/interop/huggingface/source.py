@@ -31,7 +31,6 @@ from meshformer.interop.huggingface.files import (
     Tensors,
     companions,
     is_hub_name,
-    weight_files,
 )
 from meshformer.interop.huggingface.mappings import WeightMapping, by_weight
 from meshformer.interop.source import ForeignSource
@@ -109,7 +108,7 @@ class HuggingFaceSource(ForeignSource):
 
         # Where each tensor is stored, by its name in the whole model.
         self._places: dict[str, tuple[Tensors, str]] = {}
-        self._add(tensors := Tensors(*weight_files(folder)), {key: key for key in tensors.shapes})
+        self._add(tensors := Tensors(folder), {key: key for key in tensors.shapes})
         self._settle_tables(hparams)
         hparams.settled()
 
