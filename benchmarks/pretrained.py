@@ -57,8 +57,8 @@ def judged(name: str) -> tuple[dict[str, np.ndarray], np.ndarray, str]:
             batch["inputs"] = given.numpy()
             logits = model(given, labels=torch.tensor([targets])).logits
         else:
-            given = torch.tensor([[config.bos_token_id, *targets]])
-            logits = model(given[:, :-1]).logits
+            given = torch.tensor([targets])
+            logits = model(torch.tensor([[config.bos_token_id, *targets[:-1]]])).logits
         mask = torch.ones_like(given)
         ids = model.generate(given, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False)
     new = ids[0, 1 if translates else given.shape[1] :]
@@ -92,7 +92,8 @@ def compare_encoder(name: str) -> bool:
 
     texts, has_head = [PROMPT, "A dog runs."], "sentence" not in name
     kind = transformers.AutoModelForMaskedLM if has_head else transformers.AutoModel
-    model = kind.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+    # In float32, transformers' BERT is itself 1e-5 from the exact logits.
+    model = kind.from_pretrained(name, dtype=torch.float64).eval().requires_grad_(False)
     given = transformers.AutoTokenizer.from_pretrained(name)(
         texts, padding=True, return_tensors="pt"
     )
