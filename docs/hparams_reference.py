@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from meshformer.config.hparams import HParams
+from meshformer.config.declarations import Declarations
 from meshformer.config.options import Options
 from meshformer.decoding.options import DecodeOptions
 
@@ -46,7 +46,9 @@ def _lines(options: type[Options]) -> Iterator[str]:
 
 def page() -> str:
     decoding = "\n## --decode_hparams\n\nThese are also the options of `Trainer.generate`."
-    return "\n".join([INTRODUCTION, *_lines(HParams), decoding, HEADER, *_lines(DecodeOptions), ""])
+    return "\n".join(
+        [INTRODUCTION, *_lines(Declarations), decoding, HEADER, *_lines(DecodeOptions), ""]
+    )
 
 
 if __name__ == "__main__":

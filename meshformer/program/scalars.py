@@ -17,8 +17,12 @@ PROCEED, EARLIER_WEIGHT, IS_FIRST = (PREFIX + x for x in ("proceed", "earlier_we
 
 def _adam(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
     beta1, beta2 = hparams.optimizer_adam_beta1, hparams.optimizer_adam_beta2
-    correction = (1 - beta2 ** (updates + 1)) ** 0.5 / (1 - beta1 ** (updates + 1))
-    return {"rate": rate * correction, "m_decay": beta1, "v_decay": beta2}
+    root = (1 - beta2 ** (updates + 1)) ** 0.5
+    rate *= root / (1 - beta1 ** (updates + 1))
+    epsilon = hparams.optimizer_adam_epsilon
+    if hparams.optimizer_adam_corrected_epsilon:
+        epsilon *= root
+    return {"rate": rate, "m_decay": beta1, "v_decay": beta2, "epsilon": epsilon}
 
 
 def _adamw(hparams: HParams, rate: float, updates: int) -> dict[str, float]:

@@ -95,7 +95,7 @@ def test_a_hub_name_brings_the_tokenizer_and_its_config(write, monkeypatch):
 
     files = {"tokenizer.json": words(["a", "b", "?"]), "config.json": '{"eos_token_id": 1}'}
 
-    def download(name, file):
+    def download(name, file, revision):
         if name != "owner/model":
             raise OSError("404")
         if file not in files:

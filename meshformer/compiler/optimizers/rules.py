@@ -48,16 +48,15 @@ class Adam(Optimizer):
         self, on: Devices, parameters: list[Parameter], scalars: Scalars, summed: SumTogether
     ) -> None:
         def in_place(*arguments: tf.Tensor) -> tf.Operation:
-            names = "var", "m", "v", "grad", "lr", "beta1", "beta2"
+            names = "var", "m", "v", "grad", "lr", "beta1", "beta2", "epsilon"
             return tf.raw_ops.ResourceApplyAdam(
                 **dict(zip(names, arguments, strict=True)),
                 # The rate already holds the bias correction.
                 beta1_power=0.0,
                 beta2_power=0.0,
-                epsilon=self.hparams.optimizer_adam_epsilon,
             )
 
-        settings = scalars["rate"], scalars["m_decay"], scalars["v_decay"]
+        settings = [scalars[name] for name in ("rate", "m_decay", "v_decay", "epsilon")]
         for p in parameters:
             self._decay(on, p, scalars)
             state = p.weight, p.slots["m"], p.slots["v"]
@@ -69,10 +68,10 @@ class Adam(Optimizer):
                     variable.assign(value)
 
     def _moved(self, *arguments: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        weight, m, v, grad, rate, m_decay, v_decay = arguments
+        weight, m, v, grad, rate, m_decay, v_decay, epsilon = arguments
         m += (grad - m) * (1 - m_decay)
         v += (tf.square(grad) - v) * (1 - v_decay)
-        return weight - rate * m / (tf.sqrt(v) + self.hparams.optimizer_adam_epsilon), m, v
+        return weight - rate * m / (tf.sqrt(v) + epsilon), m, v
 
     def _decay(self, on: Devices, parameter: Parameter, scalars: Scalars) -> None:
         pass

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from meshformer.config.architecture import ARCHITECTURE
 from meshformer.config.errors import MeshformerError, either
-from meshformer.config.hparams import MAX_LAYERS, HParams
+from meshformer.config.declarations import MAX_LAYERS
+from meshformer.config.hparams import HParams
 from meshformer.config.problem_hparams import MAX_LABELS
 from meshformer.interop.huggingface.mappings import MATRIX, WeightMapping
 

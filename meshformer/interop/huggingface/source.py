@@ -55,6 +55,7 @@ FINE_TUNING = {
     "optimizer_adam_beta1": 0.9,
     "optimizer_adam_beta2": 0.999,
     "optimizer_adam_epsilon": 1e-8,
+    "optimizer_adam_corrected_epsilon": True,
     "weight_decay": 0.0,
     "clip_grad_norm": 1.0,
     "learning_rate_schedule": "constant",
