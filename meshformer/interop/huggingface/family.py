@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from meshformer.config.architecture import ARCHITECTURE
-from meshformer.config.errors import MeshformerError, either
 from meshformer.config.declarations import MAX_LAYERS
+from meshformer.config.errors import MeshformerError, either
 from meshformer.config.hparams import HParams
 from meshformer.config.problem_hparams import MAX_LABELS
 from meshformer.interop.huggingface.mappings import MATRIX, WeightMapping
