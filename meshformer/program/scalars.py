@@ -1,7 +1,7 @@
 """The numbers of a training step that change from one to the next.
 
 They are worked out on the host and fed in, so one program serves a whole run. A step is skipped by
-a zero for each name that ends in `rate` and a one for each `decay`, so no device ever branches.
+a zero for each name that ends in `rate` and a one for each other, so no device ever branches.
 
 Two are also outputs, which the next program is fed while they are still on the devices: `proceed`
 is 0 once a loss or a gradient was not finite, and `earlier_weight` adds up the microbatches.

@@ -68,7 +68,7 @@ class Update(Op):
         finite = on.map(lambda x, proceed: tf.math.is_finite(x) & (proceed > 0), norm, proceed)
         grads = [on.map(_scaled_or_zero, grad, factor, finite) for grad in grads]
         scalars = {
-            name: on.map(tf.where, finite, value, float(name.endswith("decay")))
+            name: on.map(tf.where, finite, value, float(not name.endswith("rate")))
             for name, value in scalars.items()
         }
 

@@ -24,9 +24,9 @@ def read_table(file: InputFile, asked: list[str], min_width: int, warn: Warn) ->
         )
     if delimiter is None:
         raise MeshformerError(
-            f"{file} has one column, and pairs need two. Give the other side with "
-            "--train_targets (--eval_targets for --eval_data), or use a TSV, CSV or JSON Lines "
-            "file. Plain text needs a decoder-only set, such as mtf_transformer_tiny_lm, and no "
+            f"{file} has one column, and pairs need two: use a TSV, CSV or JSON Lines file. In "
+            "training, --train_targets (--eval_targets for --eval_data) can give the other side, "
+            "and plain text needs a decoder-only set, such as mtf_transformer_tiny_lm, and no "
             "flag for the inputs."
         )
     rows = (row for row in rows if any(row.cells))
