@@ -20,7 +20,7 @@ def _adam(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
     root = (1 - beta2 ** (updates + 1)) ** 0.5
     rate *= root / (1 - beta1 ** (updates + 1))
     epsilon = hparams.optimizer_adam_epsilon
-    if hparams.optimizer_adam_corrected_epsilon:
+    if hparams.builtin.optimizer_adam_corrected_epsilon:
         epsilon *= root
     return {"rate": rate, "m_decay": beta1, "v_decay": beta2, "epsilon": epsilon}
 
