@@ -53,9 +53,10 @@ def test_every_end_id_counts_and_is_exported(files, impl, tmp_path, caplog):
     assert trainer.generate([[1, 18], [18]]).tolist() == [[17, 19, 2]] * 2
     assert not caplog.text
     mf.export(folder, tmp_path / "out", format="huggingface")
-    for path in folder.glob("*config.json"):
-        written = json.loads((tmp_path / "out" / path.name).read_text())
-        assert written.get("eos_token_id") == json.loads(path.read_text()).get("eos_token_id")
+    expected = {"config": {"eos_token_id": [3, 2]}} | files
+    for name, values in expected.items():
+        written = json.loads((tmp_path / "out" / f"{name}.json").read_text())
+        assert written["eos_token_id"] == values["eos_token_id"]
     assert mf.load(tmp_path / "out").generate([[18]]).tolist() == [[17, 19, 2]]
 
 

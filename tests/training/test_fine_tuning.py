@@ -58,6 +58,26 @@ def test_todays_blocks_and_the_heads_are_the_same_on_any_mesh(impl):
     assert_same_as_unsplit("a:2;b:2", "batch:a;length:b", impl, labelled, **ENCODER, **head)
 
 
+def scores_states_and_classes(*mesh):
+    rows = [[4, 5, 6], [7], [8, 9, 10, 11]]
+    model = tiny_trainer(*mesh, **LM)
+    classes = tiny_trainer(*mesh, **LM, class_labels=list("abcdefghijkl")).classify(rows)
+    return [x["label"] for x in classes], {
+        "score": model.score(rows, rows[::-1]),
+        "hidden_states": np.concatenate(model.hidden_states(rows)),
+        "embed": model.embed(rows),
+        "classify": [x["score"] for x in classes],
+    }
+
+
+@pytest.mark.parametrize("impl", IMPLS)
+def test_scores_states_and_classes_are_the_same_on_any_mesh(impl):
+    labels, numbers = scores_states_and_classes(*SPLIT, impl)
+    unsplit_labels, unsplit_numbers = scores_states_and_classes()
+    assert labels == unsplit_labels
+    assert_close(numbers, unsplit_numbers)
+
+
 @pytest.fixture(scope="module")
 def unsplit_lora():
     trainer = tiny_trainer(**LM | {"decoder_layers": ["att", "drd"] * 2}, **LORA)
