@@ -9,6 +9,7 @@ BENCHMARKS = [
     "overheads",
     "workers",
     "large_model",
+    "pipeline",
     "precision",
     "experts",
     "local_attention",

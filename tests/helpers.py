@@ -117,7 +117,8 @@ def _unsplit(settings, make):
 def assert_same_as_unsplit(mesh_shape, layout, mesh_impl, make=make_batch, **values):
     """Initial weights exactly; logits, loss and gradients in training to rounding."""
     trainer = tiny_trainer(mesh_shape, layout, mesh_impl, **values)
-    plain = {n: v for n, v in values.items() if n not in ("storage_layout", "recompute_grads")}
+    savings = "storage_layout", "recompute_grads", "num_microbatches", "pipeline_rounds"
+    plain = {n: v for n, v in values.items() if n not in savings}
     weights, results = _unsplit(json.dumps(plain, sort_keys=True), make)
     assert_identical(trainer.get_weights(), weights)
     assert_close(trainer.gradients(make()), results)

@@ -4,7 +4,8 @@ import logging
 
 from meshformer.compat import mtf
 from meshformer.config.errors import MeshformerError, either, suggestion
-from meshformer.config.mesh import MeshSpec
+from meshformer.config.mesh import LAYERS_DIM, MeshSpec
+from meshformer.ops.loop import Begin, loops_of
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +25,33 @@ STANDARD_DIMS = {
     "expert_hidden": "moe_hidden_size",
     "expert_x": "moe_expert_x",
     "expert_y": "moe_expert_y",
+    LAYERS_DIM: "the number of layers",
 }
 
 
-def _shapes(graph: mtf.Graph) -> list[tuple[mtf.Dimension, ...]]:
-    return list(dict.fromkeys(tuple(x.shape) for op in graph.operations for x in op.outputs))
+def _shapes(operations: list[mtf.Operation]) -> list[tuple[mtf.Dimension, ...]]:
+    return list(dict.fromkeys(tuple(x.shape) for op in operations for x in op.outputs))
+
+
+def has_pipeline(graph: mtf.Graph) -> bool:
+    return any(isinstance(op, Begin) and op.blocks.stages > 1 for op in graph.operations)
+
+
+def _check_stages(graph: mtf.Graph, mesh: MeshSpec) -> None:
+    axis = mesh.layout[LAYERS_DIM]
+    inside = _shapes([op for loop in loops_of(graph.operations) for op in loop[:-1]])
+    for name in (name for dims in inside for name, _ in dims if mesh.layout.get(name) == axis):
+        raise MeshformerError(
+            f'layout "{LAYERS_DIM}:{axis};{name}:{axis}" gives each device along {axis} other '
+            f"layers, so they cannot share those layers' {name} too.\nRemove one of the rules, or "
+            "give each its own axis in mesh_shape."
+        )
 
 
 def check_layout(graph: mtf.Graph, mesh: MeshSpec) -> None:
-    for dims in _shapes(graph):
+    if has_pipeline(graph):
+        _check_stages(graph, mesh)
+    for dims in _shapes(graph.operations):
         _check_shape(dims, mesh)
     for op in graph.operations:
         for dim in sorted(op.unsplittable_dims & mesh.layout.keys()):
@@ -81,7 +100,8 @@ def _check_division(hparam: str, dim: mtf.Dimension, axis: str, devices: int) ->
 
 
 def dimension_names(graph: mtf.Graph) -> set[str]:
-    return {dim.name for dims in _shapes(graph) for dim in dims}
+    names = {dim.name for dims in _shapes(graph.operations) for dim in dims}
+    return names | {LAYERS_DIM} if has_pipeline(graph) else names
 
 
 def check_names(graph: mtf.Graph, mesh: MeshSpec) -> None:

@@ -81,11 +81,13 @@ class Compiler:
         return lower(self._graphs.pop((step, signature)), self.target, PROCESS_KEYS)
 
     def _example_graph(self, step: Step, mode: ModeKeys, example: Batch) -> StepGraph:
-        """For a microbatch of such rows, whose memory is not needed."""
+        """For one pass over such rows, whose memory is not needed."""
         row = {name: array[:1] for name, array in example.items()}
         row = make_feed(self.batch_format(mode).prepare_batch(row, self.shapes.lengths), 1)
-        rows = self.hparams.batch_size // self.hparams.num_microbatches
-        rows += -rows % self.shapes.row_multiple if self._pads_batches else 0
+        passes = self.batch_format(mode).passes
+        rows = self.hparams.batch_size // passes
+        multiple = self.shapes.row_multiple * self.hparams.num_microbatches // passes
+        rows += -rows % multiple if self._pads_batches else 0
         feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
         signature = signature_of(
             feed | step_scalars(self.hparams) if step.kind == "train" else feed

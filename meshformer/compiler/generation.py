@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from meshformer import ops
 from meshformer.compat import mtf, tf
-from meshformer.compiler.loops import nest_loops, reduced
+from meshformer.compiler.loops import lower_all, reduced
+from meshformer.compiler.nesting import nest_loops
 from meshformer.compiler.step_graph import partition_of
 from meshformer.layers.cache import CacheEntries
 from meshformer.models.base import Features
@@ -111,9 +112,7 @@ class _While:
 
         def turn(carry: list[LaidOut]) -> tuple[LaidOut, list[LaidOut]]:
             tensors.update(zip(self._turn.outputs, carry, strict=True))
-            for op in self._body:
-                with tf.name_scope(op.name):
-                    op.lower(lowering)
+            lower_all(self._body, lowering)
             after = _State(*(tensors[x] for x in self._repeat.inputs))
             return goes_on(after), list(after)
 
@@ -130,7 +129,8 @@ def nest_generation(operations: Sequence[mtf.Operation], impl: Any) -> list[Any]
         if not isinstance(op, mtf.Variable):
             return False
         # Held whole, weights that are stored split might not fit.
-        return not op.trainable or partition_of(op, impl.spec) != impl.spec.partition(op.shape.dims)
+        stored, computed = partition_of(op, impl.spec), impl.spec.partition(op.shape.dims)
+        return not op.trainable or stored.axes != computed.axes
 
     end = next(index for index, op in enumerate(operations) if isinstance(op, _Repeat)) + 1
     before, loop, in_blocks = [], dict[mtf.Operation, None](), False

@@ -1,20 +1,20 @@
 """Lowers the operations between a `Begin` and its `End` as the body of one while loop."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from meshformer.compat import mtf, tf
-from meshformer.compiler.meshes.xla import take
-from meshformer.compiler.schedule import users_of
+from meshformer.compiler.meshes.single_program import Term
 from meshformer.ops.base import LaidOut
-from meshformer.ops.loop import Begin, End, Stacked, Sum
+from meshformer.ops.loop import Stacked, Sum
+
+Users = dict[mtf.Tensor, list[mtf.Operation]]
 
 
 def block_of(impl: mtf.MeshImpl, x: Any, index: tf.Tensor) -> Any:
     """Within a loop: its turn's part of a `Stacked` value. Any other is the same for all."""
     if not isinstance(x, Stacked):
         return x
-    return tf.nest.map_structure(lambda part: impl.slicewise(take, part, index), x.value)
+    return tf.nest.map_structure(lambda part: impl.slicewise(impl.take, part, index), x.value)
 
 
 def reduced(x: Any) -> Any:
@@ -22,7 +22,13 @@ def reduced(x: Any) -> Any:
     return x.to_laid_out_tensor() if isinstance(x, mtf.LazyAllreduceSum) else x
 
 
-class _While:
+def lower_all(operations: list[mtf.Operation], lowering: mtf.Lowering) -> None:
+    for op in operations:
+        with tf.name_scope(op.name):
+            op.lower(lowering)
+
+
+class Loop:
     """Stands in the list of operations for a loop. `users` gives those that read each tensor.
 
     A tensor of the body that is read after the loop is kept for every block, as the backward pass
@@ -31,7 +37,7 @@ class _While:
 
     outputs = ()
 
-    def __init__(self, operations: list[mtf.Operation], users: dict[mtf.Tensor, list]) -> None:
+    def __init__(self, operations: list[mtf.Operation], users: Users) -> None:
         self._begin, *self._body, self._end = operations
         self.name, inside = self._begin.name, set(operations)
         read = (x for op in operations for x in op.inputs)
@@ -39,7 +45,8 @@ class _While:
         made = [x for op in operations[:-1] for x in op.outputs]
         later = [op for x in made for op in users[x] if op not in inside]
         self._sums = [op for op in later if isinstance(op, Sum)]
-        self._kept = [x for x in made if set(users[x]).difference(inside, self._sums)]
+        # With the operations that read each.
+        self._kept = {x: ops for x in made if (ops := set(users[x]) - inside - {*self._sums})}
 
     def lower(self, lowering: mtf.Lowering) -> None:
         begin, tensors, impl = self._begin, lowering.tensors, lowering.mesh_impl(self._begin)
@@ -57,31 +64,12 @@ class _While:
             ahead = gathered((index + stride) % count)
             tensors.update({x: block_of(impl, value, index) for x, value in outer.items()})
             tensors.update(zip((op.outputs[0] for op in (begin, *stored)), carry, strict=True))
-            for op in self._body:
-                if op not in stored:
-                    with tf.name_scope(op.name):
-                        op.lower(lowering)
-            kept, summed = self._kept, [op.inputs[0] for op in self._sums]
-            last = tensors[self._end.inputs[0]]
-            return [last, *ahead], [tensors[x] for x in kept], [tensors[x] for x in summed]
+            lower_all([op for op in self._body if op not in stored], lowering)
+            terms = [Term(tensors[op.inputs[0]]) for op in self._sums]
+            return [tensors[self._end.inputs[0]], *ahead], [tensors[x] for x in self._kept], terms
 
         first = [outer[begin.inputs[0]], *gathered(tf.constant((count - 1) * begin.reverse))]
         (last, *_), kept, sums = impl.scan(count, turn, first, True, begin.reverse)
         tensors.update(outer | {self._end.output: last})
         tensors.update(zip(self._kept, map(Stacked, kept), strict=True))
         tensors.update(zip((op.output for op in self._sums), sums, strict=True))
-
-
-def nest_loops(operations: Sequence[mtf.Operation]) -> list[Any]:
-    users = users_of(operations)
-    nested: list[Any] = []
-    loop: list[mtf.Operation] = []
-    for op in operations:
-        if loop or isinstance(op, Begin):
-            loop.append(op)
-        elif not isinstance(op, Sum):
-            nested.append(op)
-        if isinstance(op, End):
-            nested.append(_While(loop, users))
-            loop = []
-    return nested

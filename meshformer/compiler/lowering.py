@@ -6,7 +6,8 @@ from meshformer.compiler.generation import nest_generation
 from meshformer.compiler.meshes.base import LaidOutTensor, SlicedMesh
 from meshformer.compiler.meshes.placement import PlacementMesh
 from meshformer.compiler.meshes.simd import CollectiveKeys, SimdMesh
-from meshformer.compiler.meshes.xla import Cell, XlaMesh
+from meshformer.compiler.meshes.single_program import Cell
+from meshformer.compiler.meshes.xla import XlaMesh
 from meshformer.compiler.schedule import cast_before_gathering, hoisted, needed, serialize
 from meshformer.compiler.step_graph import StepGraph, build_graph, tensor_specs
 from meshformer.config.errors import MeshformerError
@@ -40,16 +41,16 @@ def _outputs(step: StepGraph, given: list[tf.Tensor], impl: SlicedMesh) -> dict[
 
 
 def _function(step: StepGraph, target: Target, keys: CollectiveKeys) -> Program:
-    """Each variable is a handle: the device's own under SIMD, every device's under placement."""
-    copies = len(target.device_names) or 1
+    """Each array is a handle: the device's own under SIMD, every device's under placement."""
+    arrays, copies = by_array(step.variables.values()), len(target.device_names) or 1
     made: list[tuple[SlicedMesh, list[str]]] = []
 
     def program(device: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
         given, handles = iter(arguments[len(step.signature) :]), {}
-        for name, spec in step.variables.items():
+        for name, spec in arrays.items():
             handles[name] = LaidOutTensor([next(given) for _ in range(copies)])
             for handle in handles[name].tensor_list:
-                describe_handle(handle, spec.partition.slice_shape, tf.as_dtype(spec.dtype))
+                describe_handle(handle, spec.shard_shape, tf.as_dtype(spec.dtype))
         impl: SlicedMesh
         if target.mesh_impl == "placement":
             impl = PlacementMesh(step.mesh, target, handles)
@@ -61,9 +62,10 @@ def _function(step: StepGraph, target: Target, keys: CollectiveKeys) -> Program:
         with tf.control_dependencies(serialize(tf1.get_default_graph(), list(outputs.values()))):
             return [*outputs.values(), tf.identity(device)]
 
-    handles = [tf.TensorSpec([], tf.resource)] * (len(step.variables) * copies)
+    handles = [tf.TensorSpec([], tf.resource)] * (len(arrays) * copies)
     function = tf1.wrap_function(program, [_DEVICE, *tensor_specs(step.signature), *handles])
-    (impl, names), flops = made[0], graph_flops(function.graph) * step.mesh.size // copies
+    impl, names = made[0]
+    flops = (graph_flops(function.graph) + impl.loop_flops) * step.mesh.size // copies
     saves_memory = bool(step.mesh.storage) or any(map(is_recomputable, step.graph.operations))
     return Program(
         function, step.signature, step.variables, names, [], flops, impl.traffic, saves_memory
@@ -84,10 +86,7 @@ def _stablehlo(step: StepGraph, target: Target) -> Program:
         made.append((impl, list(outputs), list(updated), flops))
         return [*outputs.values(), *updated.values()]
 
-    state = [
-        tf.TensorSpec([*spec.leading, *spec.partition.slice_shape], tf.as_dtype(spec.dtype))
-        for spec in arrays.values()
-    ]
+    state = [tf.TensorSpec(spec.shard_shape, tf.as_dtype(spec.dtype)) for spec in arrays.values()]
     function = tf.function(program, jit_compile=True, autograph=False)
     generate = function.experimental_get_compiler_ir(_DEVICE, *tensor_specs(step.signature), *state)
     try:

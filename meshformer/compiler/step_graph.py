@@ -53,9 +53,11 @@ def build_graph(build: Build, features: dict[str, tf.Tensor]) -> tuple[mtf.Mesh,
 
 
 def partition_of(variable: mtf.Variable, mesh: MeshSpec) -> Partition:
+    """For a variable of a pipeline, that of its first block."""
     if owner := getattr(variable, "owner", None):
         return partition_of(owner, mesh).restricted(variable.shape.dims)
-    return mesh.partition(variable.shape.dims, stored=variable.trainable)
+    is_staged = (blocks := blocks_of(variable)) and blocks.stages > 1
+    return mesh.partition(variable.shape.dims, variable.trainable, 0 if is_staged else None)
 
 
 def _specs(variable: mtf.Variable, role: Role, mesh: MeshSpec) -> Iterator[VariableSpec]:
@@ -73,7 +75,10 @@ def _specs(variable: mtf.Variable, role: Role, mesh: MeshSpec) -> Iterator[Varia
         own: Any = initializer
         if hasattr(own, "name"):
             own = dataclasses.replace(own, name=blocks.names(own.name)[index])
-        stack = Stack(variable.name, index, len(blocks))
+        position, stage = divmod(index, blocks.stages)
+        if blocks.stages > 1:
+            partition = dataclasses.replace(partition, stage=stage)
+        stack = Stack(variable.name, position, blocks.rounds)
         own_owner = owner and blocks.names(owner)[index]
         yield VariableSpec(name, role, partition, dtype, own, own_owner, stack)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from meshformer import ops
 from meshformer.compat import mtf, tf
+from meshformer.compiler.checks import has_pipeline
 from meshformer.compiler.features import ModelFeatures
 from meshformer.compiler.generation import generate
 from meshformer.compiler.optimizers.gradients import Collect
@@ -16,13 +17,14 @@ from meshformer.compiler.step_graph import Build
 from meshformer.config.errors import MeshformerError
 from meshformer.config.fine_tuning import is_frozen, tells_blocks_apart
 from meshformer.config.hparams import HParams
+from meshformer.config.mesh import LAYERS_DIM
 from meshformer.config.modes import ModeKeys
 from meshformer.layers.cache import CacheEntries
 from meshformer.layers.context import Mean
 from meshformer.models.base import Features, MtfModel, ratio
 from meshformer.ops import state
 from meshformer.ops.graph import graph_state
-from meshformer.ops.loop import blocks_of, carried_inputs, each_block
+from meshformer.ops.loop import blocks_of, carried_inputs, each_block, microbatch_of
 from meshformer.ops.variables import is_trained, slot_variable
 from meshformer.program import CacheShape, LossForm, Role, Step, Target
 from meshformer.program.batch_format import SAMPLE_WEIGHT
@@ -88,9 +90,26 @@ class StepBuilder:
             known.is_frozen = functools.partial(is_frozen, self.hparams)
             known.frozen_dtype = tf.as_dtype(self.hparams.builtin.frozen_dtype)
             known.row_mask = features.get("row_mask")
-            return method(features, mesh)
+            known.stages = mesh_spec(self.hparams).parts(LAYERS_DIM)
+            known.rounds = self.hparams.builtin.pipeline_rounds
+            outputs = method(features, mesh)
+            if has_pipeline(mesh.graph):
+                self._check_pipeline()
+            return outputs
 
         return build
+
+    def _check_pipeline(self) -> None:
+        if self._target.mesh_impl == "placement":
+            raise MeshformerError(
+                f"the layout's rule for {LAYERS_DIM} makes a pipeline, which the placement mesh "
+                "cannot run. Set mesh_impl=simd or mesh_impl=xla."
+            )
+        if tells_blocks_apart(self.hparams):
+            raise MeshformerError(
+                "the stages of a pipeline all run the same code, so frozen_weights cannot choose "
+                f"layers by their numbers. Remove that pattern, or the rule for {LAYERS_DIM}."
+            )
 
     def _forward(
         self, mode: ModeKeys, features: Features, mesh: mtf.Mesh
@@ -128,8 +147,7 @@ class StepBuilder:
         output, batch = self._forward(ModeKeys.PREDICT, features, mesh)[0], ("batch", rows)
         if output.shape.dims[:1] != [batch]:
             output = model.batch_first(output, rows, "the model's output")
-            if self.hparams.outer_batch_size:
-                output = mtf.reshape(output, [batch, *output.shape.dims[2:]])
+            output = ops.merge_batch(output, len(model.batch_axes(rows)))
         return {"outputs": ops.cast(output, tf.float32) if output.dtype.is_floating else output}
 
     def _reader(self) -> Any:
@@ -162,6 +180,9 @@ class StepBuilder:
         output, metrics = self._forward(ModeKeys.TRAIN, features, mesh)
         operations = mesh.graph.operations
         operations[:] = [op for op in operations if not isinstance(op, mtf.Assign)]
+        if microbatch_of(output):
+            batch = self.model(ModeKeys.TRAIN).batch_axes(features["row_mask"].shape[0])
+            output = ops.merge_batch(output, len(batch))
         results = {"outputs": output, "loss": metrics["loss"]}
         for weight, grad in self._backward(metrics["loss"], None).items():
             name = f"gradients/{weight.name}"
@@ -176,13 +197,14 @@ class StepBuilder:
         return self.train(features, mesh, last=False)
 
     def train(self, features: Features, mesh: mtf.Mesh, last: bool = True) -> Outputs:
-        hparams, accumulates = self.hparams, self.hparams.num_microbatches > 1
+        hparams, accumulates = self.hparams, self.model(ModeKeys.TRAIN).passes > 1
         scalars = {
             name.removeprefix(PREFIX): mtf.import_tf_tensor(mesh, x)
             for name, x in features.items()
             if name.startswith(PREFIX)
         }
         loss_scale, is_first = scalars.pop("loss_scale"), scalars.pop("is_first", None)
+        earlier_weight = scalars.pop("earlier_weight", None)
         start = len(mesh.graph.operations)
         _, metrics = self._forward(ModeKeys.TRAIN, features, mesh)
         proceed = ops.local(_if_finite, [scalars.pop("proceed"), metrics["loss"]], [], tf.float32)
@@ -193,7 +215,7 @@ class StepBuilder:
             rows = float(features["row_mask"].shape[0])
             weight = metrics.get("loss_weight") or mtf.constant(mesh, rows)
             unit = loss_scale * (1 / (hparams.batch_size * hparams.max_length))
-            metrics[EARLIER_WEIGHT] = scalars.pop("earlier_weight") + weight
+            metrics[EARLIER_WEIGHT] = earlier_weight + weight
             dy, scale = unit * weight, unit * metrics[EARLIER_WEIGHT]
         collected = {}
         for variable, grad in self._backward(metrics["loss"], dy).items():

@@ -43,6 +43,9 @@ class Declarations(Options):
         "", "Further splits for stored weights and optimizer state only, as `d_model:batch`."
     )
     num_microbatches: int = size(1, "Parts of a batch that run in turn, adding up gradients.")
+    pipeline_rounds: int = size(
+        1, "Groups of layers that each stage of `layout=layers:AXIS` runs. More of them idle less."
+    )
     recompute_grads: bool = option(False, "Recompute each layer's activations for its gradient.")
 
     # Batches.

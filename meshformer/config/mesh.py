@@ -11,6 +11,9 @@ MAX_DEVICES = 2**16
 MAX_AXES = 8
 # The layout that leaves the choice to the planner.
 AUTO_LAYOUT = "auto"
+# A rule for the first cuts each stack into pipeline stages. The second then leads a batch's
+# dimensions outside the stacks.
+LAYERS_DIM, MICROBATCH_DIM = "layers", "microbatch"
 
 Dim = tuple[str, int]
 Region = tuple[slice, ...]
@@ -112,14 +115,17 @@ class MeshSpec:
         first = device - stride * self.coordinates(device)[axis]
         return [first + stride * place for place in range(self.axes[axis])]
 
-    def partition(self, dims: Sequence[Dim], stored: bool = False) -> "Partition":
+    def partition(
+        self, dims: Sequence[Dim], stored: bool = False, stage: int | None = None
+    ) -> "Partition":
         """How a tensor is cut; if `stored`, also by the storage rules whose axis is still free."""
         axes = [self.layout.get(name) for name, _ in dims]
+        taken = None if stage is None else self.layout[LAYERS_DIM]
         for name, axis in self.storage.items() if stored else ():
             for index, (dim, _) in enumerate(dims):
-                if dim == name and axis not in axes:
+                if dim == name and axis not in (*axes, taken):
                     axes[index] = axis
-        return Partition(self, tuple(dims), tuple(axes))
+        return Partition(self, tuple(dims), tuple(axes), stage)
 
 
 def _active(name: str, rules: list[tuple[str, str]], axes: dict[str, int]) -> dict[str, str]:
@@ -135,11 +141,23 @@ def _active(name: str, rules: list[tuple[str, str]], axes: dict[str, int]) -> di
 
 @dataclass(frozen=True)
 class Partition:
-    """How one tensor lies on a mesh: for each dimension, the axis that splits it, if any."""
+    """How one tensor lies on a mesh: for each dimension, the axis that splits it, if any.
+
+    With a `stage`, only the devices of that pipeline stage hold it.
+    """
 
     mesh: MeshSpec
     dims: tuple[Dim, ...]
     axes: tuple[str | None, ...]
+    stage: int | None = None
+
+    @property
+    def stage_axis(self) -> str | None:
+        return None if self.stage is None else self.mesh.layout[LAYERS_DIM]
+
+    @property
+    def stages(self) -> int:
+        return 1 if self.stage is None else self.mesh.parts(LAYERS_DIM)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -171,12 +189,17 @@ class Partition:
             held.update(flat)
         return sorted(held)
 
+    def is_held_by(self, device: int) -> bool:
+        axis = self.stage_axis
+        return not axis or self.mesh.coordinates(device)[axis] == self.stage
+
     def is_first_copy(self, device: int) -> bool:
         """True for exactly one of the devices that hold the same slice."""
-        coordinates = self.mesh.coordinates(device)
-        return not any(index for axis, index in coordinates.items() if axis not in self.axes)
+        coordinates, cuts = self.mesh.coordinates(device), (*self.axes, self.stage_axis)
+        is_copy = any(index for axis, index in coordinates.items() if axis not in cuts)
+        return self.is_held_by(device) and not is_copy
 
     def restricted(self, dims: Sequence[Dim]) -> "Partition":
         """The same cuts, for a tensor that has only some of the dimensions."""
         axis_of = dict(zip(self.dims, self.axes, strict=True))
-        return Partition(self.mesh, tuple(dims), tuple(axis_of[dim] for dim in dims))
+        return Partition(self.mesh, tuple(dims), tuple(axis_of[dim] for dim in dims), self.stage)

@@ -5,6 +5,7 @@ import re
 from typing import Any, cast
 
 from meshformer.config.hparams import HParams
+from meshformer.config.mesh import LAYERS_DIM
 from meshformer.config.schedule import factors_of, learning_rate
 
 log = logging.getLogger(__name__)
@@ -80,6 +81,8 @@ def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
         return "lora_rank is 0"
     if name == "frozen_dtype" and not (hparams.lora_rank or hparams.frozen_weights):
         return "neither lora_rank nor frozen_weights is set"
+    if name == "pipeline_rounds" and not re.search(rf"\b{LAYERS_DIM}:", hparams.layout):
+        return f"layout has no rule for {LAYERS_DIM}"
     if name.startswith("classifier_") and is_ours and not hparams.class_labels:
         return "the model has no class_labels"
     if name.startswith("learning_rate") or (name == "hidden_size" and is_ours):

@@ -1,7 +1,7 @@
 """What a layer may know: the hparams, the named dimensions, and the tokens it works on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from meshformer import ops
@@ -100,6 +100,24 @@ class Context:
     def step_position(self) -> mtf.Tensor | None:
         """In a decoding step, where each row has got to."""
         return self.cache.position if self.cache else None
+
+    def mapped(self, part: Callable[[mtf.Tensor], mtf.Tensor]) -> "Context":
+        """For the rows that `part` takes from a tensor, with no losses or metrics so far."""
+
+        def parts(nest: Any) -> Any:
+            return tf.nest.map_structure(lambda x: x and part(x), nest)
+
+        tokens = Tokens(**parts(vars(self.tokens)))
+        dropped = self.tokens.ids.shape.ndims - tokens.ids.shape.ndims
+        return replace(
+            self,
+            dims=replace(self.dims, batch=self.dims.batch[dropped:]),
+            tokens=tokens,
+            noise=self.noise.mapped(part),
+            losses={},
+            metrics={},
+            **{name: parts(getattr(self, name)) for name in ("memory", "rotary", "local_rotary")},
+        )
 
     def weight(self, name: str, dims: Dims, deviation: float | tuple[float, ...]) -> mtf.Tensor:
         """A float32 weight that starts normal, unless `initializer_range` sets the deviation."""

@@ -1,8 +1,9 @@
 """The source of every random draw in one pass over a batch."""
 
 import collections
+import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from meshformer.compat import mtf, tf1
 from meshformer.config.errors import MeshformerError
@@ -19,6 +20,12 @@ class Noise:
         self.row_seeds = row_seeds
         self.step_seeds = step_seeds
         self._draws: collections.Counter[str] = collections.Counter()
+
+    def mapped(self, part: Callable[[mtf.Tensor], mtf.Tensor]) -> "Noise":
+        """For some of the rows. It goes on with the same count of draws."""
+        noise = copy.copy(self)
+        noise.row_seeds, noise.step_seeds = part(self.row_seeds), part(self.step_seeds)
+        return noise
 
     def seeds(self, shared: set[str]) -> mtf.Tensor:
         return self.step_seeds if "batch" in shared else self.row_seeds

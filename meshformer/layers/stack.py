@@ -1,16 +1,16 @@
 """A stack of residual layers, with their norms."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshformer import ops
 from meshformer.compat import mtf, tf1
+from meshformer.config.errors import MeshformerError, either
 from meshformer.config.registry import LAYERS
 from meshformer.layers.context import Context, Mean, repeatable
 from meshformer.layers.positions import prepare_positions
 from meshformer.layers.weights import weight
-from meshformer.ops.graph import graph_state
+from meshformer.ops.graph import GraphState, graph_state
 from meshformer.ops.loop import Blocks, LayerLoop, Sum, each_block
 from meshformer.ops.recompute import recomputable
 from meshformer.program.initializers import Constant
@@ -52,6 +52,45 @@ def longest_repeats(layers: Sequence[Layer]) -> Repeats | None:
     return best
 
 
+def equal_groups(layers: Sequence[Layer]) -> list[int]:
+    """The numbers of equal groups that the layers can be cut into."""
+    layers, counts = list(layers), range(1, len(layers) + 1)
+    return [n for n in counts if layers == layers[: len(layers) // n] * n]
+
+
+def _pipeline(layer_types: list[str], stages: int, rounds: int) -> Repeats:
+    layers, wanted = [LAYERS.get(name) for name in layer_types], stages * rounds
+    for name, layer in zip(layer_types, layers, strict=True):
+        if not hasattr(layer, "repeatable"):
+            raise MeshformerError(
+                f"the stages of a pipeline all run the same code, and the layer {name} may depend "
+                "on its depth. If it does not, mark it with @mf.layers.repeatable."
+            )
+    if wanted not in (counts := equal_groups(layers)):
+        stack = tf1.get_variable_scope().name.rpartition("/")[2] or "stack"
+        asked = f"{stages} stages" + f" of {rounds} rounds" * (rounds > 1)
+        remedy = "No group of them repeats, so remove the layout's rule for layers."
+        if counts[1:]:
+            remedy = (
+                f"They can be cut into {either(counts[1:])}: make the number of stages times "
+                "pipeline_rounds one of those."
+            )
+        raise MeshformerError(
+            f"a pipeline of {asked} needs {wanted} equal groups of layers, and the {stack}'s "
+            f"{len(layers)} layers are not that.\n{remedy}"
+        )
+    return Repeats(0, len(layers) // wanted, wanted)
+
+
+def _loop_of(layer_types: list[str], state: GraphState) -> Repeats | None:
+    if state.stages > 1 and layer_types:
+        return _pipeline(layer_types, state.stages, state.rounds)
+    if state.loops_from > len(layer_types):
+        return None
+    repeats = longest_repeats([LAYERS.get(name) for name in layer_types])
+    return repeats if repeats and repeats.blocks >= state.loops_from else None
+
+
 def normalize(
     x: mtf.Tensor, scale: mtf.Tensor, bias: mtf.Tensor | None, context: Context
 ) -> mtf.Tensor:
@@ -91,7 +130,8 @@ def _norm_weights(name: str, sizes: list[int | None], context: Context) -> list[
 def _loop(
     x: mtf.Tensor, blocks: Blocks, layers: Sequence[Layer], norms: Norms, context: Context
 ) -> mtf.Tensor:
-    loop, inner = LayerLoop(blocks, x.mesh), dataclasses.replace(context, losses={}, metrics={})
+    loop = LayerLoop(blocks, x.mesh)
+    inner = context.mapped(loop.microbatch)
 
     def block(x: mtf.Tensor) -> mtf.Tensor:
         own = _parts(norms, lambda stacked: ops.unstack(loop.part(stacked)))
@@ -119,11 +159,10 @@ def layer_stack(x: mtf.Tensor, layer_types: list[str], context: Context) -> mtf.
     mesh, position = context.mesh, context.hparams.builtin.norm_position
     layers = [LAYERS.get(layer_type) for layer_type in layer_types]
     scopes = [f"{layer_type}_{index}" for index, layer_type in enumerate(layer_types)]
-    # How many layers each stage of the stack has: None for one, or those of the loop.
+    # How many layers each part of the stack has: None for one, or those of the loop.
     sizes: list[int | None] = [None] * len(layers)
-    least = graph_state(mesh.graph).loops_from
-    repeats = longest_repeats(layers) if least <= len(layers) else None
-    if repeats and repeats.blocks >= least:
+    state = graph_state(mesh.graph)
+    if repeats := _loop_of(layer_types, state):
         size = repeats.period * repeats.blocks
         sizes[repeats.start : repeats.start + size] = [size]
 
@@ -141,7 +180,8 @@ def layer_stack(x: mtf.Tensor, layer_types: list[str], context: Context) -> mtf.
     for count, norm in zip(sizes, norms, strict=True):
         if repeats and count:
             starts = range(index, index + count, repeats.period)
-            blocks = Blocks(tuple(tuple(scopes[i : i + repeats.period]) for i in starts))
+            groups = tuple(tuple(scopes[i : i + repeats.period]) for i in starts)
+            blocks = Blocks(groups, state.stages)
             x = _loop(x, blocks, layers[index : index + repeats.period], norm, context)
         else:
             x = _residual(x, scopes[index], layers[index], norm, context)

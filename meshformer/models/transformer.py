@@ -221,13 +221,11 @@ class MtfTransformer(TokenFormat, MtfModel):
 
     def _logits(self, factors: heads.Factors) -> mtf.Tensor:
         logits = factors.logits()
-        *batch, length, vocab = logits.shape.dims
+        *batch, _, vocab = logits.shape.dims
         if (size := self.problem.vocab_size["targets"]) < vocab.size:
             mask = tf.where(tf.range(vocab.size) < size, 0.0, -1e9)
             logits = ops.add_bias(logits, mtf.import_tf_tensor(logits.mesh, mask, [vocab]))
-        if len(batch) > 1:
-            logits = mtf.reshape(logits, [("batch", mtf.Shape(batch).size), length, vocab])
-        return logits
+        return ops.merge_batch(logits, len(batch)) if len(batch) > 1 else logits
 
     def _loss(
         self, factors: heads.Factors, features: Features, targets: TokenFeature, context: Context

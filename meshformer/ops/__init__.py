@@ -11,7 +11,15 @@ from meshformer.ops.heads import repeat_heads, rotary_tables, rotate
 from meshformer.ops.loss import softmax_loss, token_losses
 from meshformer.ops.norm import layer_norm, rms_norm
 from meshformer.ops.random import dropout, random_keys, uniform
-from meshformer.ops.reshaping import add_bias, cast, residual, split, transpose, unstack
+from meshformer.ops.reshaping import (
+    add_bias,
+    cast,
+    merge_batch,
+    residual,
+    split,
+    transpose,
+    unstack,
+)
 from meshformer.ops.routing import Groups, admit, choose
 
 __all__ = [
@@ -30,6 +38,7 @@ __all__ = [
     "layer_norm",
     "local",
     "lookup",
+    "merge_batch",
     "random_keys",
     "repeat_heads",
     "residual",

@@ -47,11 +47,11 @@ class Devices:
         return self.impl.LaidOutVariable(variable, self.impl)
 
     def repeat(self, count: int, turn: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
-        """`carry = turn(index, carry)`: a loop where the mesh has one, and else unrolled.
+        """`carry = turn(index, carry)`: a loop on the XLA mesh, and else unrolled.
 
         In a loop the index is a tensor, and the shapes and types in `carry` cannot change.
         """
-        if count > 2 and hasattr(self.impl, "scan"):
+        if count > 2 and self.target.mesh_impl == "xla":
             return self.impl.scan(count, lambda *xs: (turn(*xs), (), ()), carry)[0]
         for index in range(count):
             carry = turn(index, carry)

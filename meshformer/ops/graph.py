@@ -16,6 +16,9 @@ class GraphState:
     # Set by the compiler: from how many equal blocks on they are a loop, and which rows are real.
     loops_from: float = math.inf
     row_mask: tf.Tensor | None = None
+    # Into how many pipeline stages each stack is cut, and how many groups of layers each runs.
+    stages: int = 1
+    rounds: int = 1
     # Set by the compiler too: which weights do not train, and the type of the matrices among them.
     is_frozen: Callable[[str], bool] = lambda name: False
     frozen_dtype: tf.DType = tf.float32

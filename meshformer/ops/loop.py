@@ -3,6 +3,8 @@
 The graph stays flat. It holds the first block between a `Begin` and an `End`, and each tensor that
 crosses that border passes through an operation that says how. The gradient of each such operation
 is another, so `mtf.gradients` builds the backward loop as if the block ran once.
+
+A pipeline is such a loop whose blocks lie on different devices. Its body sees one microbatch.
 """
 
 import contextlib
@@ -14,6 +16,7 @@ import numpy as np
 
 from meshformer.compat import mtf, rewire, tf
 from meshformer.config.errors import MeshformerError
+from meshformer.config.mesh import LAYERS_DIM, MICROBATCH_DIM
 from meshformer.ops.base import Devices, Dims, LaidOut, Op, like
 from meshformer.ops.graph import graph_state
 from meshformer.ops.reshaping import unstack
@@ -21,12 +24,24 @@ from meshformer.ops.reshaping import unstack
 
 @dataclass(frozen=True)
 class Blocks:
-    """The variable scopes of the layers of each block, such as (("att_0", "drd_1"), ...)."""
+    """The variable scopes of the layers of each block, such as (("att_0", "drd_1"), ...).
+
+    They are dealt out in turn to a pipeline's `stages`.
+    """
 
     scopes: tuple[tuple[str, ...], ...]
+    stages: int = 1
 
     def __len__(self) -> int:
         return len(self.scopes)
+
+    @property
+    def rounds(self) -> int:
+        """How many of them each device holds."""
+        return len(self) // self.stages
+
+    def stage_axis(self, on: Devices) -> int | None:
+        return on.axis(mtf.Dimension(LAYERS_DIM, self.stages)) if self.stages > 1 else None
 
     def names(self, name: str) -> list[str]:
         """What a name from the first block is in each block."""
@@ -53,6 +68,22 @@ class Stacked:
         return self.value.slice_shape[1:]
 
 
+@dataclass(frozen=True)
+class Microbatches(Stacked):
+    """The same, with a value for each microbatch."""
+
+
+def microbatch_of(x: mtf.Tensor) -> mtf.Dimension | None:
+    return next((dim for dim in x.shape.dims[:1] if dim.name == MICROBATCH_DIM), None)
+
+
+def all_microbatches(on: Devices, x: LaidOut, tensor: mtf.Tensor) -> LaidOut:
+    """Each stage sees every microbatch of a `tensor`, on a first axis."""
+    if not (dim := microbatch_of(tensor)):
+        return on.map(tf.expand_dims, x, 0)
+    return x if (axis := on.axis(dim)) is None else on.impl.allconcat(x, axis, 0)
+
+
 class Border(Op):
     """An operation at the edge of a loop."""
 
@@ -61,6 +92,9 @@ class Border(Op):
         super().__init__(name, [x], [like(x) if dims is None else (dims, x.dtype)])
         self.blocks = blocks
 
+    def _opposite(self, kind: type["Border"], dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return [kind(dy, self.blocks, self.inputs[0].shape.dims).output]
+
 
 class Begin(Border):
     """The tensor that each block gets from the one before it; if `reverse`, after it."""
@@ -68,21 +102,21 @@ class Begin(Border):
     reverse = False
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
-        return [End(dy, self.blocks).output]
+        return self._opposite(End, dy)
 
 
 class End(Border):
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
-        begin = Begin(dy, self.blocks)
-        begin.reverse = True
-        return [begin.output]
+        (dx,) = self._opposite(Begin, dy)
+        dx.operation.reverse = True
+        return [dx]
 
 
 class _Shared(Border):
     """Before a loop: a tensor that all blocks read."""
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
-        return [Sum(dy, self.blocks).output]
+        return self._opposite(Sum, dy)
 
     def compute(self, on: Devices, x: LaidOut) -> LaidOut:
         return x
@@ -92,14 +126,28 @@ class Sum(Border):
     """After a loop: the sum of a tensor over the blocks, which the loop itself takes."""
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
-        return [_Shared(dy, self.blocks).output]
+        return self._opposite(_Shared, dy)
+
+
+class _Microbatch(Border):
+    """Before a pipeline: the part of a tensor that goes with the microbatch at hand."""
+
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return self._opposite(SumByMicrobatch, dy)
+
+    def compute(self, on: Devices, x: LaidOut) -> Microbatches:
+        return Microbatches(all_microbatches(on, x, self.inputs[0]))
+
+
+class SumByMicrobatch(Sum):
+    """After a pipeline: that sum for each microbatch."""
 
 
 class _Cut(Border):
     """Before a loop: each block's equal part of a tensor's first dimension."""
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
-        return [_Joined(dy, self.blocks, self.inputs[0].shape.dims).output]
+        return self._opposite(_Joined, dy)
 
     def compute(self, on: Devices, x: LaidOut) -> LaidOut:
         shape = [len(self.blocks), *on.impl.slice_shape(self.output.shape)]
@@ -110,12 +158,28 @@ class _Joined(Border):
     """After a loop: each block's value of a tensor, one after the other."""
 
     def compute(self, on: Devices, x: Stacked) -> LaidOut:
-        return on.map(tf.reshape, x.value, on.impl.slice_shape(self.output.shape))
+        shape, stages = on.impl.slice_shape(self.output.shape), self.blocks.stages
+        if (axis := self.blocks.stage_axis(on)) is None:
+            return on.map(tf.reshape, x.value, shape)
+
+        def among_zeros(own: tf.Tensor, stage: tf.Tensor) -> tf.Tensor:
+            is_own = tf.equal(tf.range(stages), stage)[:, None]
+            own = tf.reshape(own, [self.blocks.rounds, 1, -1])
+            return tf.reshape(tf.where(is_own, own, tf.zeros_like(own)), shape)
+
+        stage = on.impl.laid_out_pcoord(axis)
+        return on.pending(on.map_linear(among_zeros, x.value, stage), [axis])
 
 
 def each_block(x: mtf.Tensor, blocks: Blocks) -> list[mtf.Tensor]:
     """After a loop: the values that a tensor had in it. No gradient passes through them."""
     return unstack(_Joined(x, blocks, [mtf.Dimension("blocks", len(blocks)), *x.shape]).output)
+
+
+def loops_of(operations: Sequence[mtf.Operation]) -> list[list[mtf.Operation]]:
+    """The operations from each `Begin` to its `End`."""
+    borders = [index for index, op in enumerate(operations) if isinstance(op, Begin | End)]
+    return [list(operations[i : j + 1]) for i, j in zip(borders[::2], borders[1::2], strict=True)]
 
 
 def carried_inputs(graph: mtf.Graph, weights: Sequence[mtf.Tensor]) -> list[mtf.Tensor]:
@@ -133,9 +197,10 @@ def carried_inputs(graph: mtf.Graph, weights: Sequence[mtf.Tensor]) -> list[mtf.
     return inputs
 
 
-def _differs_by_block(op: mtf.Operation) -> bool:
+def _differs_by_turn(op: mtf.Operation) -> bool:
     # A model that runs its stack twice finds the variables of the first loop.
-    return isinstance(op, _Cut) or (isinstance(op, mtf.Variable) and bool(blocks_of(op)))
+    is_stack = isinstance(op, mtf.Variable) and bool(blocks_of(op))
+    return is_stack or isinstance(op, _Cut | _Microbatch)
 
 
 class LayerLoop:
@@ -145,6 +210,7 @@ class LayerLoop:
         self.blocks, self._mesh = blocks, mesh
         self._operations = mesh.graph.operations
         self._start = len(self._operations)
+        self._microbatches: dict[mtf.Tensor, mtf.Tensor] = {}
 
     @contextlib.contextmanager
     def _before_loop(self) -> Iterator[None]:
@@ -161,6 +227,15 @@ class LayerLoop:
             part = mtf.Dimension(first.name, first.size // len(self.blocks))
             return _Cut(x, self.blocks, [part, *rest]).output
 
+    def microbatch(self, x: mtf.Tensor) -> mtf.Tensor:
+        """For the body: the rows of a tensor from outside that the block is working on."""
+        if self.blocks.stages > 1 and microbatch_of(x) and x not in self._microbatches:
+            with self._before_loop():
+                self._microbatches[x] = _Microbatch(x, self.blocks, x.shape.dims[1:]).output
+            if x in (counted := graph_state(x.graph).counted_segments):
+                counted.append(self._microbatches[x])
+        return self._microbatches.get(x, x)
+
     def constant(self, values: Sequence[int]) -> mtf.Tensor:
         """In the body: this block's uint32."""
         with self._before_loop():
@@ -172,16 +247,22 @@ class LayerLoop:
         is_tied = isinstance(op, mtf.Variable) and len(set(self.blocks.names(op.name))) == 1
         if is_tied or isinstance(op, mtf.RandomOperation):
             what = "a variable outside its own scope" if is_tied else "one draw for every depth"
+            remedy = "Take @mf.layers.repeatable off that layer, or set scan_layers=false."
             raise MeshformerError(
-                f"{op.name} is {what}, so its layer cannot run in a loop. Take "
-                "@mf.layers.repeatable off that layer, or set scan_layers=false."
+                f"{op.name} is {what}, so its layer cannot run in a loop. "
+                + (
+                    f"Remove the layout's rule for {LAYERS_DIM}."
+                    if self.blocks.stages > 1
+                    else remedy
+                )
             )
 
     def run(self, body: Callable[[mtf.Tensor], mtf.Tensor], x: mtf.Tensor) -> mtf.Tensor:
         """`x = body(x)` for each block. Each variable that `body` makes is one for each block."""
         state = graph_state(self._mesh.graph)
         state.loop = self
-        end = End(body(Begin(x, self.blocks).output), self.blocks)
+        dims = x.shape.dims[bool(self.blocks.stages > 1 and microbatch_of(x)) :]
+        end = End(body(Begin(x, self.blocks, dims).output), self.blocks, x.shape.dims)
         state.loop = None
         inside = self._operations[self._start :]
         known = {y: y for op in inside for y in op.outputs}
@@ -190,7 +271,7 @@ class LayerLoop:
             if isinstance(op, mtf.Variable):
                 op.blocks = self.blocks
             for y in op.inputs:
-                if y not in known and not _differs_by_block(y.operation):
+                if y not in known and not _differs_by_turn(y.operation):
                     with self._before_loop():
                         known[y] = _Shared(y, self.blocks).output
             rewire(op, [known.get(y, y) for y in op.inputs])

@@ -49,6 +49,37 @@ def is_cast(op: mtf.Operation) -> bool:
     return isinstance(op, _Convert) and op.output.dtype != op.inputs[0].dtype
 
 
+class _Regroup(Op):
+    def __init__(self, x: mtf.Tensor, old: Dims, new: Dims) -> None:
+        super().__init__("regroup", [x], [([*new, *x.shape.dims[len(old) :]], x.dtype)])
+        self._old, self._new = old, new
+
+    def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        return [_Regroup(dy, self._new, self._old).output]
+
+    def compute(self, on: Devices, x: LaidOut) -> LaidOut:
+        old, new = (
+            [(axis, index) for index, dim in enumerate(dims) if (axis := on.axis(dim)) is not None]
+            for dims in (self._old, self._new)
+        )
+        if old == new and not any(index for _, index in old):
+            return on.map(tf.reshape, x, on.impl.slice_shape(self.output.shape))
+        for cut in old:
+            x = on.impl.allconcat(x, *cut)
+        rest = x.slice_shape[len(self._old) :]
+        x = on.map(tf.reshape, x, [*(dim.size for dim in self._new), *rest])
+        for cut in new:
+            x = on.impl.allsplit(x, *cut)
+        return x
+
+
+def merge_batch(x: mtf.Tensor, count: int) -> mtf.Tensor:
+    """The first `count` dimensions as one, `batch`. `mtf.reshape` fails where several are split."""
+    old = x.shape.dims[:count]
+    new = [mtf.Dimension("batch", mtf.Shape(old).size)]
+    return x if old == new else _Regroup(x, old, new).output
+
+
 class _Split(Op):
     def __init__(self, x: mtf.Tensor, sizes: Sequence[int | None]) -> None:
         first, *rest = x.shape.dims

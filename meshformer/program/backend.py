@@ -29,7 +29,7 @@ class Variable(abc.ABC):
 
     def __init__(self, spec: VariableSpec, devices: list[int], seed: int) -> None:
         self.spec, self.exists = spec, False
-        self._devices, self._seed = devices, seed
+        self._devices, self._seed = list(filter(spec.partition.is_held_by, devices)), seed
         # For a frozen weight, the folder among a run's checkpoints that holds this very value.
         self.stored_in: str | None = None
 

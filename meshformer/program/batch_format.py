@@ -44,6 +44,11 @@ class BatchFormat:
         """The features that `x` and `y` stand for."""
         return ["inputs", "targets"]
 
+    @property
+    def passes(self) -> int:
+        """The programs that run in turn for one batch, each on an equal part of its rows."""
+        return self.hparams.num_microbatches
+
     def example_batch(self) -> Batch | None:
         """One row of a typical batch. Without it, weights are made when the first batch comes."""
         return None

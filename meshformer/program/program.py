@@ -31,7 +31,7 @@ def rows_of(signature: Signature) -> int:
 
 
 class Stack(NamedTuple):
-    """A variable's place in the one array that holds it for all the blocks of a loop."""
+    """A variable's place in the one array that holds it for all of a device's blocks of a loop."""
 
     name: str
     position: int
@@ -56,7 +56,8 @@ class VariableSpec:
 
     @property
     def slice_bytes(self) -> int:
-        return math.prod(self.partition.slice_shape) * self.dtype.itemsize
+        """What it adds to each device, where a pipeline's stages all hold as much."""
+        return math.prod(self.partition.slice_shape) * self.dtype.itemsize // self.partition.stages
 
     @property
     def array(self) -> str:
@@ -65,8 +66,13 @@ class VariableSpec:
 
     @property
     def leading(self) -> tuple[int, ...]:
-        """The axes of that array before the variable's own."""
+        """The axes of a device's part of that array before the variable's own."""
         return (self.stack.size,) if self.stack else ()
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        """That of a device's part of the array."""
+        return (*self.leading, *self.partition.slice_shape)
 
 
 def by_array(variables: Iterable[VariableSpec]) -> dict[str, VariableSpec]:

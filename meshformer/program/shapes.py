@@ -5,7 +5,7 @@ import math
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
-from meshformer.config.mesh import MeshSpec
+from meshformer.config.mesh import LAYERS_DIM, MICROBATCH_DIM, MeshSpec
 
 # Rows are padded to max_length, or a half, a quarter... of it, down to this many tokens.
 SHORTEST_LENGTH = 32
@@ -13,11 +13,18 @@ _BATCH_DIMS = ("batch", "outer_batch", "inner_batch")
 
 
 def mesh_spec(hparams: HParams) -> MeshSpec:
-    """Memory heads are split with the heads, or replicated where there are too few."""
+    """With the rules that follow from those given.
+
+    Memory heads are split with the heads, or replicated where there are too few. A pipeline's
+    stages share out the microbatches for what comes before and after it, such as the loss.
+    """
     spec = MeshSpec.parse(hparams.mesh_shape, hparams.layout, hparams.storage_layout)
     counts = [hparams.for_stack(stack).num_memory_heads for stack in ("encoder", "decoder")]
     if "heads" in spec.layout and not any(count % spec.parts("heads") for count in counts):
         spec.layout.setdefault("memory_heads", spec.layout["heads"])
+    is_free = list(spec.layout.values()).count(spec.layout.get(LAYERS_DIM, "")) == 1
+    if is_free and hparams.num_microbatches % spec.parts(LAYERS_DIM) == 0:
+        spec.layout.setdefault(MICROBATCH_DIM, spec.layout[LAYERS_DIM])
     return spec
 
 

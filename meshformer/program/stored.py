@@ -113,9 +113,9 @@ def _is_recipe(initializer: Initializer) -> bool:
 def _variable_document(spec: VariableSpec) -> dict[str, Any]:
     initializer: Any = spec.initializer
     recipe = [type(initializer).__name__, vars(initializer)] if _is_recipe(initializer) else None
-    cut = {"dims": spec.partition.dims, "axes": spec.partition.axes, "stack": spec.stack}
+    cut = {name: getattr(spec.partition, name) for name in ("dims", "axes", "stage")}
     kind = {"role": spec.role.value, "dtype": spec.dtype.name, "owner": spec.owner}
-    return cut | kind | {"initializer": recipe}
+    return cut | kind | {"stack": spec.stack, "initializer": recipe}
 
 
 def _format_document(model: BatchFormat, example: Batch) -> dict[str, Any]:
@@ -251,7 +251,7 @@ class StoredPrograms:
             if recipe := stored["initializer"]:
                 initializer = _INITIALIZERS[recipe[0]](**recipe[1])
             dims = tuple((dim, size) for dim, size in stored["dims"])
-            partition = Partition(self.shapes.mesh, dims, tuple(stored["axes"]))
+            partition = Partition(self.shapes.mesh, dims, tuple(stored["axes"]), stored["stage"])
             role, dtype = Role(stored["role"]), np.dtype(stored["dtype"])
             stack = Stack(*stored["stack"]) if stored["stack"] else None
             return VariableSpec(name, role, partition, dtype, initializer, stored["owner"], stack)

@@ -1,15 +1,18 @@
 """Checks and pads a batch of token ids on the host: a device that fails leaves the rest waiting."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from meshformer.config.errors import MeshformerError, suggestion
+from meshformer.config.mesh import LAYERS_DIM, MICROBATCH_DIM, Dim
 from meshformer.config.modes import ModeKeys
 from meshformer.config.problem_hparams import MAX_LABELS, ProblemHParams
 from meshformer.program.batch_format import Batch, BatchFormat
 from meshformer.program.feed import as_arrays
+from meshformer.program.shapes import BatchShapes
 
 _SIDES = ("inputs", "targets")
 _SUFFIXES = ("", "_segmentation", "_position", "_mask")
@@ -161,6 +164,22 @@ class TokenFormat(BatchFormat):
     @property
     def sides(self) -> list[str]:
         return ["inputs", "targets"] if self.has_encoder or self.has_task_head else ["targets"]
+
+    @functools.cached_property
+    def _shapes(self) -> BatchShapes:
+        return BatchShapes(self.hparams)
+
+    @property
+    def passes(self) -> int:
+        """A pipeline takes all microbatches at once. Predictions and caches have no such axis."""
+        is_staged = self._shapes.mesh.parts(LAYERS_DIM) > 1 and self.mode != ModeKeys.PREDICT
+        return 1 if is_staged else super().passes
+
+    def batch_axes(self, rows: int) -> list[Dim]:
+        count = self.hparams.num_microbatches // self.passes
+        if count == 1 or rows % (count * self._shapes.row_multiple):
+            return super().batch_axes(rows)
+        return [(MICROBATCH_DIM, count), *super().batch_axes(rows // count)]
 
     def example_batch(self) -> Batch:
         batch = {side: np.ones((1, self.hparams.max_length), np.int32) for side in self.sides}

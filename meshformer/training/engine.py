@@ -107,7 +107,7 @@ class Engine:
     def local_rows(self) -> list[int]:
         """The rows of a full batch that this process's devices read."""
         batch_size = self.hparams.batch_size
-        size = batch_size // self.hparams.num_microbatches
+        size = batch_size // self.feeder.formats[ModeKeys.TRAIN].passes
         own = self.executor.partition_of_rows(size).indices(self.backend.devices)
         return [start + row for start in range(0, batch_size, size) for row in own]
 

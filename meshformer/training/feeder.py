@@ -139,7 +139,7 @@ class Feeder:
     def require_room(self, mode: ModeKeys, batch: Batch, rows: int) -> None:
         """For a batch of `rows` like the first of these, before any such batch is made."""
         row = make_feed(self.prepare(mode, {name: x[:1] for name, x in batch.items()}), 1)
-        rows = max(1, rows // self._hparams.num_microbatches)
+        rows = max(1, rows // self.formats[mode].passes)
         feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
         scalars = step_scalars(self._hparams) if mode == ModeKeys.TRAIN else {}
         if (key := (STEPS[mode], signature_of(feed | scalars))) not in self._roomy:
@@ -156,7 +156,7 @@ class Feeder:
         step: int = 0,
         parts: int | None = None,
     ) -> list[Batch]:
-        """Its microbatches, filled up to `rows` or the usual size, and to what the mesh splits."""
+        """One for each pass, filled up to `rows` or the usual size, and to what the mesh splits."""
         prepared, parts = self.prepare(mode, batch), parts or self._hparams.num_microbatches
         form = self.model.loss_form if self.model else None
         is_opaque = form == LossForm.OPAQUE and mode != ModeKeys.PREDICT
@@ -164,8 +164,8 @@ class Feeder:
         if rows * sum(array[0].nbytes for array in prepared.values()) > _LARGE_FEED_BYTES:
             self.require_room(mode, prepared, rows)
         feed = make_feed(prepared, rows, seed, step, repeat=form == LossForm.FOR_EACH_ROW)
-        starts, size = range(0, rows, rows // parts), rows // parts
-        return [{name: x[start : start + size] for name, x in feed.items()} for start in starts]
+        size = rows // min(parts, self.formats[mode].passes)
+        return [{n: x[i : i + size] for n, x in feed.items()} for i in range(0, rows, size)]
 
     def steps(
         self, mode: ModeKeys, batch: Mapping[str, Any], rows: int | None = None

@@ -103,7 +103,7 @@ def test_a_plan_equals_what_a_real_step_does(layout, values, monkeypatch):
         assert sum(group.bytes for group in groups) == sizes[kind]
     assert (plan.parameters, plan.flops.total) == (trainer.count_params(), logs["flops"])
     held = sum(
-        4 * int(np.prod(tf.raw_ops.VariableShape(input=variable.handle(3))))
+        4 * int(np.prod(tf.raw_ops.VariableShape(input=variable.shards[3].handle)))
         for variable in trainer.engine.variables().values()
     )
     assert plan.memory.at_peak["weights"] + plan.memory.at_peak["optimizer"] == held

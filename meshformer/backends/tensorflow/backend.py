@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ import numpy as np
 from meshformer import compat
 from meshformer.backends.tensorflow.cluster import join
 from meshformer.backends.tensorflow.devices import find_devices
-from meshformer.backends.tensorflow.variables import TensorFlowVariable
+from meshformer.backends.tensorflow.variables import Shards, TensorFlowVariable
 from meshformer.compat import tf
 from meshformer.compiler.meshes.simd import PROCESS_KEYS, grouping
 from meshformer.compiler.probes import Probe, collectives, lower_probe, member_order
 from meshformer.config.mesh import MeshSpec, Partition
 from meshformer.program import Backend, Cluster, Executable, Program, Target, VariableSpec
+from meshformer.program.program import by_array
 
 
 class TensorFlowBackend(Backend):
@@ -37,9 +39,11 @@ class TensorFlowBackend(Backend):
         # Under SIMD each device runs the program on a thread of its own.
         self._callers = [0] if placed else self.devices
         self._threads = concurrent.futures.ThreadPoolExecutor(len(self._callers), "meshformer")
+        self._arrays: weakref.WeakValueDictionary[str, Shards] = weakref.WeakValueDictionary()
 
     def _variable(self, spec: VariableSpec) -> TensorFlowVariable:
-        return TensorFlowVariable(spec, self._names, self.seed)
+        shards = self._arrays.setdefault(spec.array, Shards())
+        return TensorFlowVariable(spec, shards, self._names, self.seed)
 
     def _clusters_ops(self, program: Program) -> bool:
         """Whether XLA takes the stretches that it can. On a CPU, oneDNN's products are faster. On
@@ -49,10 +53,12 @@ class TensorFlowBackend(Backend):
 
     def _executable(self, program: Program, rows: Partition | None) -> Executable:
         options = compat.call_options(self._clusters_ops(program))
+        for name in program.variables:
+            self.variables[name].create()
         handles = {
             caller: [
-                self.variables[name].handle(device)
-                for name in program.variables
+                self._arrays[name][device].handle
+                for name in by_array(program.variables.values())
                 for device in (self.devices if self.target.device_names else [caller])
             ]
             for caller in self._callers

@@ -1,4 +1,4 @@
-"""A variable as one `tf.Variable` on each of this process's devices."""
+"""A variable as one `tf.Variable` on each device. The blocks of a pipeline share theirs."""
 
 import numpy as np
 
@@ -6,24 +6,33 @@ from meshformer.compat import eagerly, tf
 from meshformer.program import Variable, VariableSpec
 
 
+class Shards(dict[int, tf.Variable]):
+    """Each local device's part of an array."""
+
+
 class TensorFlowVariable(Variable):
-    def __init__(self, spec: VariableSpec, device_names: dict[int, str], seed: int) -> None:
+    def __init__(
+        self, spec: VariableSpec, shards: Shards, device_names: dict[int, str], seed: int
+    ) -> None:
         super().__init__(spec, list(device_names), seed)
-        self._names = device_names
-        self._slices: dict[int, tf.Variable] = {}
+        self.shards, self._names = shards, device_names
 
     def _write(self, device: int, value: np.ndarray) -> None:
+        shards, stack, shape = self.shards, self.spec.stack, self.spec.shard_shape
         with eagerly(), tf.device(self._names[device]):
-            if device in self._slices:
-                self._slices[device].assign(value)
+            if stack and stack.size > 1:
+                if device not in shards:
+                    shards[device] = tf.Variable(np.zeros(shape, value.dtype), trainable=False)
+                shards[device][stack.position].assign(value)
+                # That would otherwise make every later read copy the whole stack.
+                tf.raw_ops.DisableCopyOnRead(resource=shards[device].handle)
+            elif device in shards:
+                shards[device].assign(value.reshape(shape))
             else:
-                self._slices[device] = tf.Variable(value, trainable=False)
+                shards[device] = tf.Variable(value.reshape(shape), trainable=False)
 
     def _read(self, device: int) -> np.ndarray:
         """On a CPU a view: a variable that is being viewed is copied before its next update."""
         with eagerly():
-            return np.asarray(self._slices[device].read_value_no_copy())
-
-    def handle(self, device: int) -> tf.Tensor:
-        self.create()
-        return self._slices[device].handle
+            shard = np.asarray(self.shards[device].read_value_no_copy())
+        return shard[self.spec.stack.position, ...] if self.spec.stack else shard

@@ -182,8 +182,10 @@ class XlaBackend(Backend):
         if not self._workers:
             return self._local_parts(name)
         gather = importlib.import_module("jax.experimental.multihost_utils").process_allgather
+        variable = self.variables[name]
         with self._running(is_new=True):
-            return np.array(gather(self.variables[name].alone(self._mesh, self._local), tiled=True))
+            stages = gather(variable.alone(self._mesh, self._local), tiled=True)
+        return np.array(stages[variable.spec.partition.stage or 0])
 
     def profile(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
         return jax.profiler.trace(folder)

@@ -10,9 +10,11 @@ from meshformer.program import Variable, VariableSpec
 
 
 def abstract_array(spec: VariableSpec, mesh: Any, leading: tuple[int, ...]) -> Any:
-    axes = jax.sharding.PartitionSpec(*[None] * len(leading), *spec.partition.axes)
-    sharding = jax.sharding.NamedSharding(mesh, axes)
-    return jax.ShapeDtypeStruct((*leading, *spec.shape), spec.dtype, sharding=sharding)
+    """`leading` is a device's own. Those of a pipeline's stages lie one after the other."""
+    partition = spec.partition
+    axes = jax.sharding.PartitionSpec(*[partition.stage_axis] * len(leading), *partition.axes)
+    shape = (*(size * partition.stages for size in leading), *spec.shape)
+    return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=jax.sharding.NamedSharding(mesh, axes))
 
 
 def _to_device(value: np.ndarray, device: Any) -> Any:
@@ -25,7 +27,7 @@ class Array:
 
     def __init__(self, spec: VariableSpec, mesh: Any, devices: dict[int, Any]) -> None:
         self._type, self._devices = abstract_array(spec, mesh, spec.leading), devices
-        self._shape = (*spec.leading, *spec.partition.slice_shape)
+        self._shape = spec.shard_shape
         self._size = spec.stack.size if spec.stack else 1
         # Either the whole, as steps want it, or each local device's shard.
         self._whole: Any = None
@@ -88,8 +90,14 @@ class XlaVariable(Variable):
         return self.array.read(device, self._block).reshape(self.spec.partition.slice_shape)
 
     def alone(self, mesh: Any, devices: dict[int, Any]) -> Any:
-        """As an array of its own."""
+        """As an array of its own, with a first axis for the stages. The others' are zeros."""
         self.create()
-        kind = abstract_array(self.spec, mesh, ())
-        shards = [_to_device(self._read(number), device) for number, device in devices.items()]
+        kind, partition = abstract_array(self.spec, mesh, (1,)), self.spec.partition
+        zeros = np.zeros(partition.slice_shape, self.spec.dtype)
+        shards = [
+            _to_device(
+                (self._read(number) if partition.is_held_by(number) else zeros)[None], device
+            )
+            for number, device in devices.items()
+        ]
         return jax.make_array_from_single_device_arrays(kind.shape, kind.sharding, shards)

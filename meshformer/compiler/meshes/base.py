@@ -4,17 +4,26 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshformer.compat import mtf, tf, tf1
 from meshformer.compiler.schedule import serialize
 from meshformer.compiler.step_graph import partition_of
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import LaidOut
+from meshformer.ops.loop import blocks_of
 from meshformer.program import Target, Transfer
 
 LaidOutTensor = mtf.placement_mesh_impl.PlacementMeshImpl.LaidOutTensor
 Turn = Callable[[list[LaidOut]], tuple[LaidOut, list[LaidOut]]]
+_BEYOND = 2**30
+
+
+class Block(NamedTuple):
+    """Within a loop: which part of a stacked variable is meant, and whether changes to it count."""
+
+    position: tf.Tensor
+    is_active: tf.Tensor | None = None
 
 
 class SlicedVariable(abc.ABC):
@@ -24,6 +33,7 @@ class SlicedVariable(abc.ABC):
         self._impl, self.dtype = impl, variable.slice_dtype
         self._gathered_dtype = getattr(variable, "gathered_dtype", self.dtype)
         self.partition = partition_of(variable, impl.spec)
+        self._is_stack = bool(blocks_of(variable))
         computed = impl.spec.partition(variable.shape.dims)
         # (mesh axis, tensor axis) wherever it is split in storage only.
         self.storage_cuts = [
@@ -32,18 +42,41 @@ class SlicedVariable(abc.ABC):
             if stored and stored != computed.axes[index]
         ]
 
+    @property
+    def _block(self) -> Block | None:
+        return self._impl.block if self._is_stack else None
+
+    def _entry(self, new: tf.Tensor, stack: Callable[[], tf.Tensor]) -> tf.Tensor:
+        """What the block's part of a stack becomes, when `new` is assigned to it."""
+        assert self._block
+        position, is_active = self._block
+        if is_active is None:
+            return new
+        return tf.where(is_active, new, self._impl.take(stack(), position))
+
     @abc.abstractmethod
+    def read_all(self) -> LaidOut:
+        """The stored slices, with all the blocks of a stack."""
+
+    def read_block(self, position: tf.Tensor) -> LaidOut:
+        return self._impl.slicewise(self._impl.take, self.read_all(), position)
+
     def read(self) -> LaidOut:
         """The stored slices."""
+        return self.read_block(self._block.position) if self._block else self.read_all()
 
     @abc.abstractmethod
     def assign(self, value: LaidOut) -> None: ...
 
-    @abc.abstractmethod
-    def add(self, value: LaidOut) -> None: ...
+    def _combine(self, op: Callable[..., tf.Tensor], value: LaidOut) -> None:
+        value = self._impl.slicewise(tf.cast, value, self.dtype)
+        self.assign(self._impl.slicewise(op, self.read(), value))
 
-    @abc.abstractmethod
-    def subtract(self, value: LaidOut) -> None: ...
+    def add(self, value: LaidOut) -> None:
+        self._combine(tf.add, value)
+
+    def subtract(self, value: LaidOut) -> None:
+        self._combine(tf.subtract, value)
 
     @abc.abstractmethod
     def scatter(self, indices: LaidOut, rows: LaidOut, limit: int | None) -> None:
@@ -79,11 +112,11 @@ class ResourceVariable(SlicedVariable):
         super().__init__(variable, impl)
         self.handles = impl.handles[variable.name]
 
-    def read(self) -> LaidOut:
-        def read(handle: tf.Tensor) -> tf.Tensor:
-            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=self.dtype)
+    def _read(self, handle: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=self.dtype)
 
-        return self._impl.slicewise(read, self.handles)
+    def read_all(self) -> LaidOut:
+        return self._impl.slicewise(self._read, self.handles)
 
     def _change(self, op: Callable[..., tf.Operation], value: LaidOut) -> None:
         def change(handle: tf.Tensor, x: tf.Tensor) -> tf.Operation:
@@ -92,24 +125,48 @@ class ResourceVariable(SlicedVariable):
         self._impl.slicewise(change, self.handles, value)
 
     def assign(self, value: LaidOut) -> None:
-        self._change(tf.raw_ops.AssignVariableOp, value)
+        if not (block := self._block):
+            return self._change(tf.raw_ops.AssignVariableOp, value)
+
+        def assign(resource: tf.Tensor, value: tf.Tensor) -> None:
+            value = self._entry(value, lambda: self._read(resource))
+            _update_rows(resource, tf.reshape(block.position, [1, 1]), value[None])
+
+        return self._change(assign, value)
 
     def add(self, value: LaidOut) -> None:
-        self._change(tf.raw_ops.AssignAddVariableOp, value)
+        if self._block:
+            return super().add(value)
+        return self._change(tf.raw_ops.AssignAddVariableOp, value)
 
     def subtract(self, value: LaidOut) -> None:
-        self._change(tf.raw_ops.AssignSubVariableOp, value)
+        if self._block:
+            return super().subtract(value)
+        return self._change(tf.raw_ops.AssignSubVariableOp, value)
 
     def scatter(self, indices: LaidOut, rows: LaidOut, limit: int | None) -> None:
         def scatter(handle: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> None:
-            if limit is not None:
-                own = tf.where((indices[:, -1] >= 0) & (indices[:, -1] < limit))[:, 0]
+            if self._block:
+                indices = in_block(indices, self._block)
+            if limit is not None or self._block:
+                last = indices[:, -1]
+                own = tf.where((last >= 0) & (last < (limit or _BEYOND)))[:, 0]
                 indices, rows = tf.gather(indices, own), tf.gather(rows, own)
-            tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=indices, updates=rows)
-            # A sparse update would otherwise make every later read copy the whole cache.
-            tf.raw_ops.DisableCopyOnRead(resource=handle)
+            _update_rows(handle, indices, rows)
 
         self._impl.slicewise(scatter, self.handles, indices, rows)
+
+
+def _update_rows(handle: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> None:
+    tf.raw_ops.ResourceScatterNdUpdate(ref=handle, indices=indices, updates=rows)
+    # A sparse update would otherwise make every later read copy the whole variable.
+    tf.raw_ops.DisableCopyOnRead(resource=handle)
+
+
+def in_block(indices: tf.Tensor, block: Block) -> tf.Tensor:
+    """[rows, axes] of a variable as indices of its stack, out of range if the block is idle."""
+    indices = tf.concat([tf.fill([indices.shape[0], 1], block.position), indices], 1)
+    return indices if block.is_active is None else tf.where(block.is_active, indices, _BEYOND)
 
 
 class SlicedMesh(mtf.MeshImpl):
@@ -127,6 +184,13 @@ class SlicedMesh(mtf.MeshImpl):
         # Seeds Mesh TensorFlow's own random operations. A step that has one sets it.
         self.step_seed: tf.Tensor = None
         self._draws = 0
+        self.block: Block | None = None
+        # Those in loops, which the graph's own count leaves out.
+        self.loop_flops = 0
+
+    def take(self, stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+        """One entry along the first axis of a slice."""
+        return stack[index]
 
     def axis_index(self, name: str) -> int:
         return list(self.spec.axes).index(name)

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from meshformer.compat import mtf, tf
-from meshformer.compiler.meshes.base import LaidOutTensor, SlicedMesh
+from meshformer.compat import tf, tf1
+from meshformer.compiler.meshes.single_program import SingleProgramMesh
+from meshformer.compiler.schedule import serialize
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import LaidOut
 from meshformer.program import Target
@@ -80,52 +81,6 @@ def _join_parts(parts: tf.Tensor, axis: int) -> tf.Tensor:
     return tf.concat(tf.unstack(parts), axis)
 
 
-class SingleProgramMesh(SlicedMesh):
-    """All of a SIMD mesh but its collectives and its variables."""
-
-    def __init__(self, spec: MeshSpec, target: Target, device: tf.Tensor) -> None:
-        super().__init__(spec, target)
-        self._device = device
-        sizes = self.shape.to_integer_list
-        self._strides = [math.prod(sizes[axis + 1 :]) for axis in range(self.ndims)]
-        self._coordinates = [
-            device // stride % size for stride, size in zip(self._strides, sizes, strict=True)
-        ]
-
-    def slicewise(self, fn: Callable[..., Any], *inputs: Any) -> Any:
-        arguments = mtf.convert_args_to_laid_out_tensors(inputs)
-        result = fn(*(x.tensor_list[0] if isinstance(x, LaidOutTensor) else x for x in arguments))
-        if isinstance(result, tuple):
-            return tuple(LaidOutTensor([x]) for x in result)
-        return LaidOutTensor([result])
-
-    def laid_out_pnum(self) -> LaidOut:
-        return LaidOutTensor([self._device])
-
-    def laid_out_pcoord(self, mesh_axis: int) -> LaidOut:
-        return LaidOutTensor([self._coordinates[mesh_axis]])
-
-    def export_to_tf_tensor(self, x: mtf.Tensor, laid_out_x: LaidOut) -> tf.Tensor:
-        """The whole tensor, on every device."""
-        for axis, mesh_axis in enumerate(self.tensor_layout(x)):
-            if mesh_axis is not None:
-                laid_out_x = self.allconcat(laid_out_x, mesh_axis, axis)
-        return laid_out_x.tensor_list[0]
-
-    def _from_source(
-        self, parts: tf.Tensor, mesh_axis: int, sources: list[int | None]
-    ) -> tf.Tensor:
-        """Of the `parts` of all devices along an axis, that of this one's source."""
-        x = parts[tf.gather([source or 0 for source in sources], self._coordinates[mesh_axis])]
-        return self._unless_sourceless(x, mesh_axis, sources)
-
-    def _unless_sourceless(self, x: tf.Tensor, mesh_axis: int, sources: list[Any]) -> tf.Tensor:
-        if None not in sources:
-            return x
-        has_none = tf.gather([source is None for source in sources], self._coordinates[mesh_axis])
-        return tf.where(has_none, tf.zeros_like(x), x)
-
-
 class SimdMesh(SingleProgramMesh):
     def __init__(
         self,
@@ -138,6 +93,24 @@ class SimdMesh(SingleProgramMesh):
         super().__init__(spec, target, device)
         self.handles, self._on_gpu, self._keys = handles, target.platform == "gpu", keys
         self._group = functools.cache(self._make_group)
+
+    def take(self, stack: Any, index: tf.Tensor) -> tf.Tensor:
+        return stack.read(index) if isinstance(stack, tf.TensorArray) else stack[index]
+
+    def put(self, stack: Any, index: tf.Tensor, x: tf.Tensor) -> Any:
+        if isinstance(stack, tf.TensorArray):
+            return stack.write(index, x)
+        return tf.tensor_scatter_nd_update(stack, tf.reshape(index, [1, 1]), x[None])
+
+    def _zeros(self, count: int, like: tf.Tensor) -> tf.TensorArray:
+        return tf.TensorArray(like.dtype, count, element_shape=like.shape, clear_after_read=False)
+
+    def _dense(self, stack: tf.TensorArray) -> tf.Tensor:
+        return stack.stack()
+
+    def _in_order(self, results: Any) -> Any:
+        with tf.control_dependencies(serialize(tf1.get_default_graph(), tf.nest.flatten(results))):
+            return tf.nest.map_structure(tf.identity, results)
 
     def _first_key(self, *how: Hashable) -> int:
         return self._keys.groups(grouping(self.spec, self.target, *how), self.size)

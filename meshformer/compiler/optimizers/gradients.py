@@ -68,7 +68,11 @@ def storage_axes(
 
 def global_norm(on: Devices, grads: list[LaidOut], weights: list[SlicedVariable]) -> LaidOut:
     """A weight that several devices hold counts once."""
-    splits = [storage_axes(on, weight) for weight in weights]
+    stages = [filter(None, [weight.partition.stage_axis]) for weight in weights]
+    splits = [
+        [*storage_axes(on, weight), *map(on.impl.axis_index, stage)]
+        for weight, stage in zip(weights, stages, strict=True)
+    ]
     axes = sorted({axis for split in splits for axis in split})
     copies = [math.prod(on.impl.shape[a].size for a in axes if a not in split) for split in splits]
 

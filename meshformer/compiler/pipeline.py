@@ -1,0 +1,142 @@
+"""Lowers a loop whose blocks lie on different devices, as MaxText and Praxis run a pipeline.
+
+At each tick every stage runs one of its blocks on one microbatch, and passes the result on round a
+ring. The backward pass takes the same ticks in reverse.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from meshformer.compat import mtf, tf
+from meshformer.compiler.loops import Loop, Users, block_of, lower_all, reduced
+from meshformer.compiler.meshes.base import Block
+from meshformer.compiler.meshes.single_program import Term, own
+from meshformer.ops.base import Devices, LaidOut
+from meshformer.ops.loop import (
+    Microbatches,
+    Stacked,
+    SumByMicrobatch,
+    all_microbatches,
+    microbatch_of,
+)
+
+
+class Work(NamedTuple):
+    """What a stage does at a tick. An idle one runs some block too, and nothing comes of it."""
+
+    round: Any
+    microbatch: Any
+    is_active: Any
+
+
+@dataclass(frozen=True)
+class Schedule:
+    stages: int
+    rounds: int
+    microbatches: int
+
+    @property
+    def period(self) -> int:
+        """Ticks from one round to the next, which cannot begin before the ring has been passed."""
+        return max(self.microbatches, self.stages)
+
+    @property
+    def ticks(self) -> int:
+        return (self.rounds - 1) * self.period + self.microbatches + self.stages - 1
+
+    @property
+    def idle(self) -> int:
+        """The ticks in which a stage has nothing to do."""
+        return self.ticks - self.rounds * self.microbatches
+
+    def at(self, tick: tf.Tensor, stage: tf.Tensor) -> Work:
+        lap, place = (tick - stage) // self.period, (tick - stage) % self.period
+        is_active = (lap >= 0) & (lap < self.rounds) & (place < self.microbatches)
+        lap = tf.clip_by_value(lap, 0, self.rounds - 1)
+        return Work(lap, tf.minimum(place, self.microbatches - 1), is_active)
+
+
+class Tapes:
+    """What the pipelines of a graph keep for each other, tick by tick."""
+
+    def __init__(self, inside: set[mtf.Operation]) -> None:
+        self.inside = inside
+        self.values: dict[mtf.Tensor, Stacked] = {}
+
+
+def _over_stages(on: Devices, x: LaidOut, tensor: mtf.Tensor, axis: int) -> LaidOut:
+    """The sum of all stages' [microbatches, ...], laid out as `tensor` is."""
+    x, others = getattr(x, "laid_out_input", x), getattr(x, "mesh_axes", [])
+    if not (dim := microbatch_of(tensor)):
+        return on.pending(on.map(tf.squeeze, x, 0), [*others, axis])
+    if (split := on.axis(dim)) == axis:
+        return on.pending(on.impl.reduce_scatter(x, axis, 0), others)
+    return on.pending(x if split is None else on.impl.allsplit(x, split, 0), [*others, axis])
+
+
+class Pipeline(Loop):
+    """Activations are kept for each tick. What is read outside all loops is summed for each block
+    over the microbatches, and an all-reduce that is pending is taken once, of that sum."""
+
+    def __init__(self, operations: list[mtf.Operation], users: Users, tapes: Tapes) -> None:
+        super().__init__(operations, users)
+        self._tapes, blocks = tapes, self._begin.blocks
+        self._taped = [x for x, readers in self._kept.items() if readers & tapes.inside]
+        self._by_block = [x for x, readers in self._kept.items() if readers - tapes.inside]
+        dim = microbatch_of(self._begin.inputs[0])
+        self.schedule = Schedule(blocks.stages, blocks.rounds, dim.size if dim else 1)
+
+    def lower(self, lowering: mtf.Lowering) -> None:
+        begin, tensors, schedule = self._begin, lowering.tensors, self.schedule
+        impl, tapes, stages = lowering.mesh_impl(begin), self._tapes.values, schedule.stages
+        on = Devices(impl)
+        axis = begin.blocks.stage_axis(on)
+        outer = {x: reduced(tensors[x]) for x in self._outer if x not in tapes}
+        stage, stride = own(impl.laid_out_pcoord(axis)), -1 if begin.reverse else 1
+
+        def turn(tick: tf.Tensor, inbox: LaidOut) -> tuple[LaidOut, list, list[Term]]:
+            work = schedule.at(tick, stage)
+            impl.block = Block(work.round, work.is_active)
+            for x in self._outer:
+                value, index = outer.get(x), work.round * stages + stage
+                if x in tapes:
+                    value, index = tapes[x], tick
+                elif isinstance(value, Microbatches):
+                    index = work.microbatch
+                tensors[x] = block_of(impl, value, index)
+            tensors[begin.output] = on.map(impl.take, inbox, work.microbatch)
+            lower_all(self._body, lowering)
+            sources = [(place - stride) % stages for place in range(stages)]
+            received = impl.receive(tensors[self._end.inputs[0]], axis, sources)
+            sent = schedule.at(tick, (stage - stride) % stages)
+            inbox = on.map(delivered, inbox, received, sent)
+            return inbox, [tensors[x] for x in self._taped], self._terms(tensors, work)
+
+        def delivered(inbox: tf.Tensor, x: tf.Tensor, sent: Work) -> tf.Tensor:
+            x = tf.where(sent.is_active, x, impl.take(inbox, sent.microbatch))
+            return impl.put(inbox, sent.microbatch, x)
+
+        # Each microbatch's next input. Those of the stage that begins end as the results.
+        inbox = all_microbatches(on, outer[begin.inputs[0]], begin.inputs[0])
+        inbox, taped, sums = impl.scan(
+            schedule.ticks, turn, inbox, True, begin.reverse, schedule.idle
+        )
+        is_first = tf.equal(stage, (stages - 1) * begin.reverse)
+        results = on.map(lambda x: tf.where(is_first, x, tf.zeros([], x.dtype)), inbox)
+        tensors.update(outer)
+        tensors[self._end.output] = _over_stages(on, results, self._end.output, axis)
+        tapes.update(zip(self._taped, map(Stacked, taped), strict=True))
+        for op, total in zip(self._sums, sums, strict=False):
+            is_apart = isinstance(op, SumByMicrobatch)
+            tensors[op.output] = (
+                _over_stages(on, total, op.output, axis) if is_apart else on.pending(total, [axis])
+            )
+        tensors.update(zip(self._by_block, map(Stacked, sums[len(self._sums) :]), strict=True))
+
+    def _terms(self, tensors: dict[mtf.Tensor, LaidOut], work: Work) -> list[Term]:
+        apart = work.microbatch, self.schedule.microbatches
+        sums = [
+            Term(tensors[op.inputs[0]], *apart * isinstance(op, SumByMicrobatch))
+            for op in self._sums
+        ]
+        return sums + [Term(tensors[x], work.round, self.schedule.rounds) for x in self._by_block]
