@@ -136,6 +136,12 @@ def inner_graph(op: tf.Operation) -> tf.Graph | None:
     return function and function.graph
 
 
+def expect_turns(result: tf.Tensor, turns: float) -> None:
+    """Notes how often the loop that gave `result` usually turns, for counting its FLOPs."""
+    op = result.op
+    (op.inputs[0].op if op.type == "Identity" else op).expected_turns = turns
+
+
 def describe_handle(handle: tf.Tensor, shape: Sequence[int], dtype: tf.DType) -> None:
     """Tells shape inference what variable a function's argument stands for."""
     _handles.set_handle_data(handle, _handles.create_handle_data(tf.TensorShape(shape), dtype))

@@ -113,6 +113,9 @@ class Reference:
 
     def choices(self, p):
         """A token's (rank, expert, gate)."""
+        if self.h.moe_dropless:
+            best = np.argsort(-p)[: self.h.moe_top_k]
+            return [(rank, e, p[e] / (p[best].sum() + 1e-9)) for rank, e in enumerate(best)]
         first, second = np.argsort(-p)[:2]
         if self.h.moe_gating != "top_2":
             return [(0, first, p[first])]
@@ -131,7 +134,7 @@ class Reference:
         taken = collections.Counter()
         for _, row, expert, gate in sorted(wishes):
             taken[expert] += 1
-            yield row, expert, gate, taken[expert] <= capacity
+            yield row, expert, gate, taken[expert] <= capacity or self.h.moe_dropless
 
     def expert(self, x, prefix, index):
         def kernel(name):
@@ -154,6 +157,11 @@ class Reference:
             for row, expert, gate, assigned in self.route(rows, router, capacity):
                 self.tallies[scope].update([expert] + [None] * (not assigned))
                 results[row] += assigned * gate * self.expert(rows[row], f"{scope}/x", expert)
+        if self.h.moe_shared_experts:
+            wi, linear, wo = (
+                self.w[f"{scope}/shared/{n}/kernel"] for n in ("wi", "wi_linear", "wo")
+            )
+            y += (ACTIVATIONS[GATED[self.h.activation]](x @ wi) * (x @ linear)) @ wo
         return y
 
     def hmoe(self, x, scope, stack, memory):

@@ -13,7 +13,7 @@ def elements(x: tf.Tensor) -> int:
 
 
 def flops_of(op: tf.Operation) -> int:
-    """Those of products. A loop counts once, unless the most turns that it takes are known."""
+    """Those of products. A loop counts once, unless its most or its usual turns are known."""
     if op.type in _TRANSPOSES_FIRST:
         depth = op.inputs[0].shape[-2 if op.get_attr(_TRANSPOSES_FIRST[op.type]) else -1] or 0
         return 2 * depth * elements(op.outputs[0])
@@ -25,7 +25,7 @@ def flops_of(op: tf.Operation) -> int:
     if not (inner := inner_graph(op)):
         return 0
     turns = tf.get_static_value(op.inputs[1]) if op.type.endswith("While") else 1
-    return max(1, int(turns or 1)) * graph_flops(inner)
+    return round(getattr(op, "expected_turns", max(1, int(turns or 1))) * graph_flops(inner))
 
 
 def graph_flops(graph: tf.Graph) -> int:

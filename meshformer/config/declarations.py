@@ -149,6 +149,7 @@ class Declarations(Options):
     )
     moe_dropless: bool = option(False, "No token is dropped, and there is no capacity.")
     moe_top_k: int = size(0, "If set, the experts for each token of a dropless layer.", low=0)
+    moe_shared_experts: int = size(0, "Further experts that every token goes through.", low=0)
     moe_group_size: int = size(1024, "Tokens of a row that compete for the experts' places.")
     moe_capacity_factor_train: float = option(1.25, "Places for each token of a group.", low=0)
     moe_capacity_factor_eval: float = option(2.0, "The same outside training.", low=0)

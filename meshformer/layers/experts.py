@@ -1,6 +1,7 @@
 """Mixtures of experts, with one level of routing or two."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from meshformer.config.registry import LAYERS
 from meshformer.layers.cache import is_decoding
 from meshformer.layers.context import Context, Mean, repeatable
 from meshformer.layers.feed_forward import GATES
-from meshformer.layers.weights import kernel
+from meshformer.layers.weights import dense, kernel
 from meshformer.ops.base import Dims, like, to_float32
 
 # As in Tensor2Tensor: two levels of rounding down would otherwise leave small groups nothing.
@@ -50,9 +51,9 @@ def _groups(context: Context, experts: int, least: int = 1) -> ops.Groups | None
             "which are dropped. Lower num_microbatches or moe_group_size, or set "
             "moe_padding_takes_capacity=false."
         )
-    factor = (
-        experts if hparams.builtin.moe_dropless else float(_setting(context, "capacity_factor"))
-    )
+    # A dropless layer has groups for its balance loss alone.
+    is_dropless = hparams.builtin.moe_dropless
+    factor = experts if is_dropless else float(_setting(context, "capacity_factor"))
     return ops.Groups(size, stride, _capacity(size, factor, experts, least))
 
 
@@ -112,7 +113,8 @@ def _route(
         )
         experts.insert(0, mtf.Dimension("outer_experts", hparams.moe_expert_x))
     if groups:
-        admitted, shares = ops.admit(admitted, _competing(context), experts, groups)
+        seated, shares = ops.admit(admitted, _competing(context), experts, groups)
+        admitted = admitted if is_dropless else seated
         weight = hparams.moe_loss_coef * width / (outer.gates.shape[-1].size if outer else 1)
         context.add_loss("moe_balance_loss", mtf.reduce_sum(probabilities * shares) * weight)
     return _Level(gates, wanted, admitted)
@@ -157,14 +159,31 @@ def _experts(
 
     ups = [weights(s, d_model, hidden) for s in ["0", "0_linear"][: 1 + (activation in GATES)]]
     down, function = weights("1", hidden, d_model), GATES.get(activation, activation)
-    return ops.apply_experts(x, level.gates, level.admitted, ups, down, function, groups)
+    arguments = x, level.gates, level.admitted, ups, down, function
+    if groups and not hparams.builtin.moe_dropless:
+        y = ops.apply_experts(*arguments, groups)
+    else:
+        y = ops.apply_grouped_experts(*arguments)
+    return y + _shared_experts(x, context) if hparams.builtin.moe_shared_experts else y
+
+
+def _shared_experts(x: mtf.Tensor, context: Context) -> mtf.Tensor:
+    """Every token goes through them, without a gate, so they are one wide network."""
+    hparams, d_model = context.hparams.builtin, context.dims.d_model
+    hidden = mtf.Dimension("expert_hidden", hparams.moe_shared_experts * hparams.moe_hidden_size)
+    project = functools.partial(dense, deviation=hparams.initializer_range)
+    with tf1.variable_scope("shared"):
+        names = ["wi", "wi_linear"][: 1 + (hparams.activation in GATES)]
+        parts = [project(x, d_model, hidden, name) for name in names]
+        y = ops.activate(GATES.get(hparams.activation, hparams.activation), *parts)
+        return project(y, hidden, d_model, "wo")
 
 
 @LAYERS.register("moe_1d")
 @LAYERS.register
 @repeatable
 def moe(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Each token goes through the one or two of `moe_num_experts` that a router chooses."""
+    """Each token goes through those of `moe_num_experts` that a router chooses."""
     count = context.hparams.moe_num_experts
     groups = _groups(context, count)
     logits = _router(x, "dense", [mtf.Dimension("expert_unsplit", count)], context)

@@ -7,6 +7,7 @@ from meshformer.ops.base import local
 from meshformer.ops.contraction import contract
 from meshformer.ops.embedding import lookup
 from meshformer.ops.experts import apply_experts
+from meshformer.ops.grouped import apply_grouped_experts
 from meshformer.ops.heads import repeat_heads, rotary_tables, rotate
 from meshformer.ops.loss import softmax_loss, token_losses
 from meshformer.ops.norm import layer_norm, rms_norm
@@ -30,6 +31,7 @@ __all__ = [
     "add_bias",
     "admit",
     "apply_experts",
+    "apply_grouped_experts",
     "attention",
     "cast",
     "choose",

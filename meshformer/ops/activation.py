@@ -14,7 +14,7 @@ FUNCTIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
 }
 
 
-def _apply(name: str, x: tf.Tensor, linear: tf.Tensor | None = None) -> tf.Tensor:
+def apply_activation(name: str, x: tf.Tensor, linear: tf.Tensor | None = None) -> tf.Tensor:
     y = FUNCTIONS[name](to_float32(x))
     return tf.cast(y if linear is None else y * to_float32(linear), x.dtype)
 
@@ -22,10 +22,10 @@ def _apply(name: str, x: tf.Tensor, linear: tf.Tensor | None = None) -> tf.Tenso
 @fused
 def activation_gradients(name: str, dy: tf.Tensor, *xs: tf.Tensor) -> tuple[tf.Tensor, ...]:
     xs = tuple(map(tf.identity, xs))
-    return tuple(tf.gradients(_apply(name, *xs), list(xs), dy))
+    return tuple(tf.gradients(apply_activation(name, *xs), list(xs), dy))
 
 
-activated = fused(_apply)
+activated = fused(apply_activation)
 
 
 class _Activate(Op):

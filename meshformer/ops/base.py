@@ -114,6 +114,12 @@ class Devices:
         """Completes a sum over `dims` of which each device has taken its own part."""
         return self.pending(x, self.axes(dims))
 
+    def reduce_scatter(self, x: LaidOut, axis: int, index: int) -> LaidOut:
+        """Each device's part, along the tensor axis `index`, of the sum over a mesh axis."""
+        if hasattr(self.impl, "reduce_scatter"):
+            return self.impl.reduce_scatter(x, axis, index)
+        return self.impl.allsplit(self.impl.allreduce(x, [axis], "SUM"), axis, index)
+
     def stacked(self, x: LaidOut, dim: mtf.Dimension) -> LaidOut:
         """The `x` of every device along `dim`'s axis, on a new first axis."""
         axis = self.axis(dim)

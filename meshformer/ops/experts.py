@@ -1,4 +1,4 @@
-"""Feed-forward experts: tokens are gathered by index, sent to their experts, and gathered back.
+"""Experts with a capacity: tokens are gathered by index, sent to them, and gathered back.
 
 It is one operation because the way its buffers lie on the mesh depends on the layout, which named
 dimensions cannot say. Where one axis splits both experts and tokens, they move by all-to-all. Where
@@ -12,7 +12,7 @@ from meshformer.compat import mtf, tf
 from meshformer.ops.activation import activated, activation_gradients
 from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
-from meshformer.ops.routing import Groups, places_in_line
+from meshformer.ops.routing import Groups, local_experts, places_in_line
 
 
 @fused
@@ -52,31 +52,25 @@ class _Exchange:
     # The parts of an `ExpertAssignment`.
     assignment: tuple[LaidOut, ...]
 
-    def __init__(self, on: Devices, tokens: Dims, experts: Dims, groups: Groups | None) -> None:
+    def __init__(self, on: Devices, tokens: Dims, experts: Dims, groups: Groups) -> None:
         self._on, self._experts = on, experts
         self._shape = [on.size(dim) for dim in tokens]
         self._travelling = [dim for dim in experts if on.axis(dim) in on.axes(tokens)]
         # Sums that are left to take: for a token's result, and for a weight's gradient.
         self.over_experts = [dim for dim in experts if dim not in self._travelling]
         self.over_tokens = [dim for dim in tokens if on.axis(dim) not in on.axes(experts)]
-        self._room = groups.room(on, tokens) if groups else math.prod(self._shape)
+        self._room = groups.room(on, tokens)
 
     def assign(self, choices: LaidOut) -> None:
         offsets = [0 if dim in self._travelling else self._on.offset(dim) for dim in self._experts]
         self.assignment = self._on.map(self._assign, choices, *offsets)
 
     def _assign(self, choices: tf.Tensor, *offsets: Any) -> ExpertAssignment:
-        choices, sizes = tf.reshape(choices, [-1]), []
-        assigned, number, stride = choices >= 0, 0, mtf.Shape(list(self._experts)).size
-        for dim, offset in zip(self._experts, offsets, strict=True):
-            sizes.append(dim.size if dim in self._travelling else self._on.size(dim))
-            stride //= dim.size
-            index = choices // stride % dim.size - offset
-            assigned &= (index >= 0) & (index < sizes[-1])
-            number = number * sizes[-1] + index
-        slots = number * self._room + places_in_line(tf.where(assigned, number, -1))
+        sizes = [d.size if d in self._travelling else self._on.size(d) for d in self._experts]
+        number = local_experts(choices, self._experts, sizes, offsets)
+        assigned, slots = number >= 0, number * self._room + places_in_line(number)
         sources = tf.math.unsorted_segment_sum(
-            tf.range(choices.shape[0]) + 1,
+            tf.range(number.shape[0]) + 1,
             tf.where(assigned, slots, -1),
             math.prod(sizes) * self._room,
         )
@@ -144,7 +138,7 @@ class _Tape(NamedTuple):
 class _Experts(Op):
     """The second output stands for the tape. Its dimensions are those that need an axis each."""
 
-    def __init__(self, inputs: list[mtf.Tensor], activation: str, groups: Groups | None) -> None:
+    def __init__(self, inputs: list[mtf.Tensor], activation: str, groups: Groups) -> None:
         x, _, _, down, *_ = inputs
         *self._tokens, _ = x.shape.dims
         *self._experts, self.hidden, self.d_model = down.shape.dims
@@ -216,11 +210,11 @@ def apply_experts(
     ups: list[mtf.Tensor],
     down: mtf.Tensor,
     activation: str,
-    groups: Groups | None,
+    groups: Groups,
 ) -> mtf.Tensor:
     """For each token, the sum over its choices of `gate * activation(x @ up) @ down`.
 
     `ups` are [experts..., d_model, hidden]; a second one makes a gated unit. `choices` are what
-    `admit` gave for `groups`. Without `groups`, every expert has room for every token.
+    `admit` gave for `groups`.
     """
     return _Experts([x, gates, choices, down, *ups], activation, groups).output

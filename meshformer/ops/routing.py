@@ -1,7 +1,9 @@
 """Which experts each token chooses, and which of its choices find a place."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +51,20 @@ def places_in_line(lines: tf.Tensor, behind: tf.Tensor | int = 0) -> tf.Tensor:
     keys = tf.gather(keys, order)
     places = tf.range(lines.shape[0]) - tf.searchsorted(keys, keys // 2 * 2)
     return tf.scatter_nd(order[:, None], places, lines.shape)
+
+
+def local_experts(
+    choices: tf.Tensor, experts: Dims, sizes: Sequence[int], offsets: Sequence[Any]
+) -> tf.Tensor:
+    """Each choice's number among the experts of a slice at `offsets`, or -1. They are flattened."""
+    choices = tf.reshape(choices, [-1])
+    is_held, number, stride = choices >= 0, 0, mtf.Shape(list(experts)).size
+    for dim, size, offset in zip(experts, sizes, offsets, strict=True):
+        stride //= dim.size
+        index = choices // stride % dim.size - offset
+        is_held &= (index >= 0) & (index < size)
+        number = number * size + index
+    return tf.where(is_held, number, -1)
 
 
 def _choose(logits: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

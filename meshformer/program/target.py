@@ -13,6 +13,8 @@ class Tiling(NamedTuple):
     loss_rows: int
     attention_elements: int
     attention_rows: int
+    # The least and the most of a tile of dropless experts.
+    expert_rows: tuple[int, int] = 64, 512
 
 
 # Tiles stay in a core's cache, with enough rows for a matrix product at full speed.
@@ -20,8 +22,8 @@ CACHE_TILING = Tiling(2**22, 256, 2**20, 128)
 # XLA compiles each tile anew, so there tiles only bound memory.
 _XLA_TILING = {
     "cpu": Tiling(2**25, 256, 2**24, 128),
-    "gpu": Tiling(2**29, 1024, 2**28, 1024),
-    "tpu": Tiling(2**28, 1024, 2**27, 512),
+    "gpu": Tiling(2**29, 1024, 2**28, 1024, (256, 4096)),
+    "tpu": Tiling(2**28, 1024, 2**27, 512, (256, 2048)),
 }
 _ATTENTION_KERNELS = {"gpu": "cudnn", "tpu": "splash"}
 # Gradients are all-reduced together up to this many bytes. Packing costs two copies, which pays

@@ -117,7 +117,7 @@ def test_each_device_holds_only_its_slices(impl, layout, storage, qkvo, wi, embe
         if impl == "xla":
             held = [(x.device.id, x.data.shape) for x in variable.array.value.addressable_shards]
         else:
-            handles = map(variable.handle, range(2))
+            handles = [variable.shards[device].handle for device in range(2)]
             held = [(int(x.device[-1]), tuple(tf.raw_ops.VariableShape(input=x))) for x in handles]
         assert held == [(0, shape), (1, shape)]
 

@@ -64,6 +64,10 @@ def _carried(move: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     return move(x)
 
 
+def _powers_of_two_below(count: int) -> list[int]:
+    return [2**bit for bit in range((count - 1).bit_length())]
+
+
 def _stack_parts(x: tf.Tensor, count: int, axis: int) -> tf.Tensor:
     """The `count` parts of `x` along `axis`, on a new first axis."""
     shape = x.shape.as_list()
@@ -160,11 +164,38 @@ class SimdMesh(SingleProgramMesh):
     def _allconcat(self, x: LaidOut, mesh_axis: int, axis: int) -> LaidOut:
         return self.slicewise(lambda x: _join_parts(self._gathered(x, mesh_axis), axis), x)
 
+    def _goes_by_pairs(self, mesh_axis: int) -> bool:
+        return not self._on_gpu and self.shape[mesh_axis].size > _LARGEST_CPU_ALL_TO_ALL
+
+    def _from_own_on(self, parts: tf.Tensor, mesh_axis: int, direction: int = 1) -> tf.Tensor:
+        """One part for each device, reordered to go round the ring from this one."""
+        places = self._coordinates[mesh_axis] + direction * tf.range(parts.shape[0])
+        return tf.gather(parts, places % parts.shape[0])
+
+    def _exchanged_by_pairs(self, parts: tf.Tensor, mesh_axis: int) -> tf.Tensor:
+        """Bruck's all-to-all: a part travels by the powers of two that add up to its distance."""
+        parts, distances = self._from_own_on(parts, mesh_axis), np.arange(parts.shape[0])
+        for step in _powers_of_two_below(len(distances)):
+            moves = distances & step > 0
+            received = self._rotated(tf.gather(parts, distances[moves]), mesh_axis, step)
+            places = np.where(moves, len(distances) + moves.cumsum() - 1, distances)
+            parts = tf.gather(tf.concat([parts, received], 0), places)
+        return self._from_own_on(parts, mesh_axis, -1)
+
+    def _summed_by_pairs(self, parts: tf.Tensor, mesh_axis: int) -> tf.Tensor:
+        """A reduce-scatter in which each device passes on the farther half of what it has left."""
+        parts = self._from_own_on(parts, mesh_axis)
+        for step in reversed(_powers_of_two_below(parts.shape[0])):
+            received = self._rotated(parts[step:], mesh_axis, step)
+            count = received.shape[0]
+            parts = tf.concat([parts[:count] + received, parts[count:step]], 0)
+        return parts[0]
+
     def _exchanged(self, x: tf.Tensor, mesh_axis: int, axis: int) -> tf.Tensor:
         """From each device of the group, the part of its `x` that is meant for this one."""
         parts = _stack_parts(x, self.shape[mesh_axis].size, axis)
-        if not self._on_gpu and parts.shape[0] > _LARGEST_CPU_ALL_TO_ALL:
-            return self._gathered(parts, mesh_axis)[:, self._coordinates[mesh_axis]]
+        if self._goes_by_pairs(mesh_axis):
+            return _carried(lambda parts: self._exchanged_by_pairs(parts, mesh_axis), parts)
         op, parts = tf.raw_ops.CollectiveAllToAllV2, self._reordered(parts, mesh_axis, by_rank=True)
         parts = _carried(lambda parts: self._collective(op, parts, [mesh_axis]), parts)
         return self._reordered(parts, mesh_axis, by_rank=False)
@@ -176,9 +207,12 @@ class SimdMesh(SingleProgramMesh):
 
     def _reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
         def reduce_scatter(x: tf.Tensor) -> tf.Tensor:
-            if not self._on_gpu:
+            is_large = self._goes_by_pairs(mesh_axis)
+            if not (self._on_gpu or is_large):
                 return tf.reduce_sum(self._exchanged(x, mesh_axis, split_axis), 0)
             parts = _stack_parts(x, self.shape[mesh_axis].size, split_axis)
+            if is_large:
+                return self._summed_by_pairs(parts, mesh_axis)
             op, parts = (
                 tf.raw_ops.CollectiveReduceScatterV2,
                 self._reordered(parts, mesh_axis, True),

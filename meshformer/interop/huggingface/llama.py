@@ -211,7 +211,11 @@ class Mixtral(Mistral):
         "num_local_experts": "moe_num_experts",
         "num_experts_per_tok": "moe_top_k",
     }
-    shared: ClassVar = Llama.shared | {"moe_dropless": True, "moe_padding_takes_capacity": False}
+    shared: ClassVar = Llama.shared | {
+        "moe_dropless": True,
+        "moe_padding_takes_capacity": False,
+        "moe_shared_experts": 0,
+    }
     feed_forward = "moe"
 
     def derived_hparams(self, config: Config) -> dict[str, Any]:

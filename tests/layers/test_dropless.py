@@ -1,0 +1,72 @@
+"""Dropless experts: any k, one function in every mode, and work that follows the tokens."""
+
+import numpy as np
+import pytest
+
+from tests.helpers import (
+    NO_DROPOUT,
+    assert_close,
+    assert_same_as_unsplit,
+    make_batch,
+    tiny_trainer,
+)
+from tests.layer_helpers import traced
+from tests.reference import Reference
+
+DROPLESS = {
+    "transformer_type": "decoder",
+    "decoder_layers": ["moe"],
+    "activation": "swiglu",
+    "moe_dropless": True,
+    "moe_num_experts": 12,
+    "moe_top_k": 5,
+    "moe_shared_experts": 2,
+    "moe_hidden_size": 8,
+    "moe_loss_coef": 0.3,
+}
+
+
+@pytest.mark.parametrize(
+    ("mesh_shape", "layout", "impl", "values"),
+    [
+        ("a:2;b:2", "batch:a;experts:a;expert_hidden:b", "simd", {"recompute_grads": True}),
+        ("a:2;b:2", "length:a;experts:a;d_model:b", "placement", {}),
+        ("a:2;b:3", "batch:a;experts:b", "xla", {"storage_layout": "d_model:a"}),
+        ("a:4;b:2", "batch:a;experts:a;length:b", "xla", {}),
+    ],
+)
+def test_it_is_the_same_on_any_mesh(mesh_shape, layout, impl, values):
+    assert_same_as_unsplit(mesh_shape, layout, impl, **DROPLESS, **values)
+
+
+def test_training_evaluation_and_decoding_all_match_numpy():
+    trainer, batch = tiny_trainer(**DROPLESS, **NO_DROPOUT), make_batch()
+    reference, real = Reference(trainer.hparams, trainer.get_weights()), batch["targets"] > 0
+    results = trainer.gradients(batch)
+    assert_close(results["loss"], reference.training_loss(batch))
+    for logits in (results["outputs"], trainer.predict(batch)):
+        assert_close(logits[real][:, :37], reference.real_logits(batch)[:, :37])
+
+    session, targets = trainer.generator.session, np.array([[5] * 8, [6, 7] * 4])
+    session.start(None, np.pad(targets[:, :6], [(0, 0), (1, 0)]), 8)
+    assert_close(session.step(), np.stack([reference.logits(None, row) for row in targets])[:, 6])
+
+
+@pytest.mark.parametrize(("layer", "impl"), [("moe", "simd"), ("hmoe", "xla")])
+def test_gradients_are_those_of_experts_with_room_for_all(layer, impl):
+    """Most tokens are the same, so a few experts fill several tiles and others get nothing."""
+    values = DROPLESS | {"moe_top_k": 0, "moe_num_experts": 32, "moe_expert_x": 4}
+    values |= {"decoder_layers": [layer] * 2, "max_length": 64, "moe_expert_y": 8}
+    values |= {"position_encoding": "rotary", "batch_size": 2, **NO_DROPOUT}
+    roomy = {"moe_capacity_factor_train": 64, "moe_capacity_factor_second_level": 64}
+    roomy |= {"moe_dropless": False, "moe_second_policy_train": "all"}
+    batch = {"targets": np.where(np.arange(128) % 9, 5, np.arange(128) % 30 + 2).reshape(2, 64)}
+    trainers = tiny_trainer("", "", impl, **values), tiny_trainer(**values | roomy)
+    assert_close(*(trainer.gradients(batch) for trainer in trainers))
+
+
+def test_the_products_are_those_of_the_chosen_experts_alone():
+    values = DROPLESS | {"max_length": 128, "moe_hidden_size": 256, "moe_shared_experts": 0}
+    none, many = (traced(**values | x).flops for x in ({"decoder_layers": ["none"]}, {}))
+    router, experts = 16 * 12, 5 * 3 * 16 * 256
+    assert many - none == pytest.approx(6 * 4 * 128 * (router + experts), rel=1e-3)
