@@ -9,6 +9,8 @@ JUDGES = ["torch==2.13.0", "transformers", "peft"]
 TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", "types-PyYAML"]
 JAX = ">=0.6.2"
 HARNESS = "lm-eval>=0.4.9"
+S3 = "s3fs>=2024.6"
+S3_SERVER = ["moto[s3]>=5", "flask", "flask-cors"]
 
 setup(
     name="meshformer",
@@ -46,8 +48,10 @@ setup(
         "xla": [f"jax{JAX}"],
         "gpu": [f"jax[cuda12]{JAX}"],
         "tpu": [f"jax[tpu]{JAX}"],
+        "s3": [S3],
+        "gcs": ["gcsfs>=2024.6"],
         "lm-eval": [HARNESS],
-        "dev": [*TOOLS, *JUDGES, f"jax{JAX}", HARNESS],
+        "dev": [*TOOLS, *JUDGES, f"jax{JAX}", HARNESS, S3, *S3_SERVER],
         "bench": [f"jax{JAX}", *JUDGES],
         "t2t": ["tensor2tensor==1.15.7"],
     },

@@ -6,13 +6,12 @@ import math
 import re
 import zlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from meshformer.config.errors import MeshformerError, RunError
-from meshformer.config.files import NewerFormatError, read_json, write_json
+from meshformer.config.files import AnyPath, NewerFormatError, read_json, write_json
 from meshformer.config.mesh import Region
 
 FORMAT_VERSION = 3
@@ -23,7 +22,7 @@ _FROZEN_FOLDER = re.compile(r"frozen-[0-9a-f]+")
 
 
 class DamagedCheckpointError(MeshformerError):
-    def __init__(self, folder: Path, reason: object) -> None:
+    def __init__(self, folder: AnyPath, reason: object) -> None:
         super().__init__(f"the checkpoint {folder} is damaged: {str(reason).rstrip('.')}.")
         self.folder, self.reason = folder, reason
 
@@ -32,7 +31,7 @@ class UnreadableCheckpointError(RunError):
     """The fault is the file system's or a permission's, and the checkpoint may well be whole."""
 
 
-def read_error(folder: Path, path: Path, error: OSError) -> MeshformerError:
+def read_error(folder: AnyPath, path: AnyPath, error: OSError) -> MeshformerError:
     if isinstance(error, FileNotFoundError):
         return DamagedCheckpointError(folder, f"{path.name} is missing")
     return UnreadableCheckpointError(
@@ -81,14 +80,14 @@ def frozen_folder_name(tensors: dict[str, Any]) -> str:
     return f"frozen-{_digest(tensors)[:16]}"
 
 
-def write_index(folder: Path, step: int, state: dict[str, Any], tensors: dict[str, Any]) -> None:
+def write_index(folder: AnyPath, step: int, state: dict[str, Any], tensors: dict[str, Any]) -> None:
     content = {"step": step, "state": state, "tensors": tensors}
     # A reader of format 2 would miss the frozen weights.
     version = FORMAT_VERSION if state.get("frozen") else 2
     write_json(folder / FILE_NAME, {**content, "sha256": _digest(content)}, version)
 
 
-def read_index(folder: Path) -> Index:
+def read_index(folder: AnyPath) -> Index:
     try:
         document = read_json(folder / FILE_NAME, FORMAT_VERSION)
         content = {name: document.get(name) for name in ("step", "state", "tensors")}

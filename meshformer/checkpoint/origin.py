@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import write_atomically
+from meshformer.config.files import AnyPath, write_atomically
 
 _FOLDER = "pretrained"
 
@@ -21,18 +21,18 @@ class Origin:
     def without_name(self) -> "Origin":
         return Origin(None, None, self.files)
 
-    def write_files(self, folder: Path) -> None:
+    def write_files(self, folder: AnyPath) -> None:
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / name, content)
 
-    def save(self, run: Path) -> dict[str, Any]:
+    def save(self, run: AnyPath) -> dict[str, Any]:
         """Writes the files, and gives the rest for the run's settings."""
         self.write_files(run / _FOLDER)
         return vars(self) | {"files": list(self.files)}
 
     @classmethod
-    def restore(cls, document: dict[str, Any], run: Path) -> "Origin":
+    def restore(cls, document: dict[str, Any], run: AnyPath) -> "Origin":
         folder, files = run / _FOLDER, {}
         for name in document["files"]:
             if Path(name).is_absolute() or ".." in Path(name).parts:

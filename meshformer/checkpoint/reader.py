@@ -2,9 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
-import ml_dtypes  # noqa: F401  NumPy learns of bfloat16 from it.
 import numpy as np
 import safetensors
 
@@ -16,6 +14,8 @@ from meshformer.checkpoint.index import (
     read_index,
 )
 from meshformer.checkpoint.snapshot import Snapshot
+from meshformer.checkpoint.tensor_files import TensorFiles
+from meshformer.config.files import AnyPath
 from meshformer.config.mesh import Region
 from meshformer.config.roles import Role
 
@@ -30,8 +30,8 @@ def _extent(region: Region) -> tuple[int, ...]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: AnyPath) -> None:
+        self.folder, self._files = folder, TensorFiles()
         self._index = read_index(folder)
         self.step, self.state = self._index.step, self._index.state
         self.shapes = {name: entry.shape for name, entry in self._index.tensors.items()}
@@ -93,8 +93,7 @@ class Checkpoint:
     def _load(self, piece: Piece) -> np.ndarray:
         path = self.folder / piece.file
         try:
-            # To safetensors, any file that it cannot open is missing.
-            with path.open("rb"), safetensors.safe_open(path, "np") as file:
+            with self._files.open(path) as file:
                 value = file.get_tensor(piece.key)
         except OSError as error:
             raise read_error(self.folder, path, error) from error

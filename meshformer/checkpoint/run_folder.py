@@ -6,13 +6,21 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from meshformer.checkpoint import CheckpointStore
+from meshformer.checkpoint import open_store
+from meshformer.checkpoint.bucket import BucketStore
 from meshformer.checkpoint.origin import Origin
 from meshformer.config.errors import MeshformerError, RunError
-from meshformer.config.files import local_path, read_json, write_atomically, write_json
+from meshformer.config.files import (
+    AnyPath,
+    append_bytes,
+    as_path,
+    local_path,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from meshformer.config.hparams import HParams
 from meshformer.config.locks import holding
 from meshformer.config.problem_hparams import ProblemHParams
@@ -55,13 +63,20 @@ def _is_record(x: Any) -> bool:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = local_path(path)
-        self.checkpoints = CheckpointStore(self.path / "checkpoints")
+    def __init__(self, path: str | AnyPath) -> None:
+        self.path = as_path(path)
+        self.checkpoints = open_store(self.path / "checkpoints")
         self._settings, self._metrics = self.path / "hparams.json", self.path / "metrics.jsonl"
         # A run that goes on in Tensor2Tensor's folder leaves that program's files as they are.
+        try:
+            has_indexes = any(self.path.glob("*.index"))
+        except OSError as error:
+            raise RunError(
+                f"cannot list {self.path}: {error.strerror}. Check its name, the credentials and "
+                "the connection."
+            ) from error
         self.began_in_t2t = (
-            any(self.path.glob("*.index"))
+            has_indexes
             and self._settings.is_file()
             and "format_version" not in read_json(self._settings)
         )
@@ -114,7 +129,10 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             with self.writing():
                 try:
-                    stack.enter_context(holding(self.path, wait=False))
+                    if isinstance(self.checkpoints, BucketStore):
+                        self.checkpoints.take_over()
+                    else:
+                        stack.enter_context(holding(local_path(self.path), wait=False))
                 except BlockingIOError:
                     raise MeshformerError(
                         f"another trainer is running in {self.path}. Wait for it, or choose "
@@ -123,8 +141,9 @@ class RunFolder:
             yield
 
     def append_metrics(self, step: int, split: str, metrics: Mapping[str, Any]) -> None:
-        with self.writing(), self._metrics.open("a") as file:
-            file.write(json_line({"step": step, "split": split, **metrics}) + "\n")
+        line = json_line({"step": step, "split": split, **metrics}) + "\n"
+        with self.writing():
+            append_bytes(self._metrics, line.encode())
 
     def read_metrics(self) -> list[dict[str, Any]]:
         records = []

@@ -1,13 +1,11 @@
-"""A run's checkpoints. One is written under a hidden name, and exists once it has been renamed."""
+"""A run's checkpoints: what is the same on a disk and in an object store."""
 
+import abc
 import contextlib
 import logging
 import math
-import os
 import re
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from meshformer.checkpoint.index import (
@@ -22,7 +20,7 @@ from meshformer.checkpoint.index import (
 from meshformer.checkpoint.reader import Checkpoint
 from meshformer.checkpoint.writer import write_error
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json, sync
+from meshformer.config.files import AnyPath, read_json, remove_folder, sync
 
 log = logging.getLogger(__name__)
 
@@ -35,24 +33,53 @@ def _costs(state: dict[str, Any]) -> dict[str, float]:
     return {name: x for name, x in costs.items() if isinstance(x, float) and math.isfinite(x)}
 
 
-class CheckpointStore:
-    def __init__(self, root: Path) -> None:
+class CheckpointStore(abc.ABC):
+    def __init__(self, root: AnyPath) -> None:
         self.root = root
 
-    def folder(self, step: int) -> Path:
+    def folder(self, step: int) -> AnyPath:
         return self.root / f"step-{step:08}"
 
-    def partial_folder(self, step: int) -> Path:
-        return self.root / f".step-{step:08}.partial"
+    @abc.abstractmethod
+    def partial_folder(self, step: int) -> AnyPath:
+        """Where the workers write their parts."""
+
+    @abc.abstractmethod
+    def _is_committed(self, folder: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def _commit(self, step: int, state: dict[str, Any], tensors: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def _withdraw(self, step: int) -> None:
+        """Makes it one of the `_unfinished` at a stroke, so that no reader finds half of it."""
+
+    @abc.abstractmethod
+    def _unfinished(self) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def discard(self, step: int) -> None:
+        """Removes, if it can, what a failed save has written."""
+
+    @abc.abstractmethod
+    def set_aside(self, step: int) -> None:
+        """Keeps a damaged checkpoint for inspection, under a name that is never read."""
+
+    @abc.abstractmethod
+    def clean_up(self) -> None:
+        """Mends what a crash left behind. Only for the holder of the run's lock."""
+
+    def _folders(self) -> dict[int, AnyPath]:
+        found = ((re.fullmatch(r"step-(\d{8,})", x.name), x) for x in self.root.iterdir())
+        return {int(name[1]): folder for name, folder in found if name}
 
     def steps(self) -> list[int]:
         try:
-            names = [re.fullmatch(r"step-(\d{8,})", name) for name in os.listdir(self.root)]
+            return sorted(n for n, folder in self._folders().items() if self._is_committed(folder))
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
             raise read_error(self.root, self.root, error) from error
-        return sorted(int(name[1]) for name in names if name)
 
     def open(self, step: int) -> Checkpoint:
         if step not in (steps := self.steps()):
@@ -75,7 +102,7 @@ class CheckpointStore:
         steps = [step for step in results if metric in results[step]]
         return min(steps, key=lambda step: (results[step][metric], results[step].get("loss", 0)))
 
-    def _tensors(self, partial: Path, workers: int) -> dict[str, Any]:
+    def _tensors(self, partial: AnyPath, workers: int) -> dict[str, Any]:
         """From the lists that all workers have written, which are then removed."""
         tensors: dict[str, Any] = {}
         for part in (partial / f"worker-{worker:05}.json" for worker in range(workers)):
@@ -86,7 +113,7 @@ class CheckpointStore:
             part.unlink()
         return tensors
 
-    def frozen_partial_folder(self, step: int) -> Path:
+    def frozen_partial_folder(self, step: int) -> AnyPath:
         return self.partial_folder(step) / "frozen"
 
     def has_frozen(self, name: str) -> bool:
@@ -98,7 +125,8 @@ class CheckpointStore:
         try:
             tensors = self._tensors(partial, workers)
             (final := self.root / frozen_folder_name(tensors)).mkdir(exist_ok=True)
-            for file in list(partial.iterdir()):
+            files: list[Any] = list(partial.iterdir())
+            for file in files:
                 file.replace(final / file.name)
             write_index(final, 0, {}, tensors)
             sync(final)
@@ -109,37 +137,29 @@ class CheckpointStore:
 
     def commit(self, step: int, state: dict[str, Any], workers: int) -> None:
         """Makes a checkpoint of the parts that all workers have finished writing."""
-        partial, final = self.partial_folder(step), self.folder(step)
+        partial = self.partial_folder(step)
         try:
-            write_index(partial, step, state, self._tensors(partial, workers))
-            sync(partial)
-            if final.exists():
-                final.rename(self._replaced(step))
-            partial.rename(final)
-            sync(self.root)
+            self._commit(step, state, self._tensors(partial, workers))
         except OSError as error:
             raise write_error(partial, error) from error
-        shutil.rmtree(self._replaced(step), ignore_errors=True)
-
-    def _replaced(self, step: int) -> Path:
-        return self.root / f".step-{step:08}.replaced"
 
     def prune(self, keep: int) -> None:
         """Keeps the newest `keep` (all, if 0) and the best."""
+        unused: list[AnyPath] = []
         with self._removing():
             old = self.steps()[:-keep]
             for step in set(old) - {self.best_step()} if old else ():
-                # Renamed first, so that no reader finds half of it.
                 with self._removing():
-                    self.folder(step).rename(self.partial_folder(step))
-        unused = {*self.root.glob(".step-*.partial")}
-        if frozen := set(self.root.glob("frozen-*")):
-            with self._removing():
+                    self._withdraw(step)
+        with self._removing():
+            unused += self._unfinished()
+            frozen: list[AnyPath] = [*self.root.glob("frozen-*")]
+            if frozen:
                 named = {read_index(self.folder(step)).frozen for step in self.steps()}
-                unused |= {folder for folder in frozen if folder.name not in named}
+                unused += [folder for folder in frozen if folder.name not in named]
         for folder in unused:
             with self._removing():
-                shutil.rmtree(folder)
+                remove_folder(folder)
 
     @contextlib.contextmanager
     def _removing(self) -> Iterator[None]:
@@ -148,19 +168,3 @@ class CheckpointStore:
             yield
         except (OSError, MeshformerError) as error:
             log.warning(f"an old checkpoint stays until a later save: {error}")
-
-    def set_aside(self, step: int) -> None:
-        """Keeps a damaged checkpoint for inspection, under a name that is never read."""
-        damaged = self.folder(step).with_suffix(".damaged")
-        shutil.rmtree(damaged, ignore_errors=True)
-        self.folder(step).rename(damaged)
-
-    def clean_up(self) -> None:
-        """Mends what a crash left behind. Only for the holder of the run's lock."""
-        for folder in self.root.glob(".step-*"):
-            final = self.root / folder.stem.lstrip(".")
-            if folder.suffix == ".replaced" and not final.exists():
-                folder.rename(final)
-            else:
-                with self._removing():
-                    shutil.rmtree(folder)

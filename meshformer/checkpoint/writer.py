@@ -1,8 +1,8 @@
 """Writes one worker's slices."""
 
 import math
+import uuid
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import safetensors
 
 from meshformer.checkpoint.index import FORMAT_VERSION, checksum
 from meshformer.config.errors import RunError
-from meshformer.config.files import sync, write_json, write_safetensors
+from meshformer.config.files import AnyPath, sync, write_json, write_safetensors
 from meshformer.config.mesh import Region
+from meshformer.config.remote import RemotePath
 
 # A piece is read whole, to check it, so small ones let a reader skip what it does not need.
 PIECE_BYTES = 2**24
@@ -52,13 +53,15 @@ def _files(slices: Iterable[Slice]) -> Iterator[list[Slice]]:
         yield pieces
 
 
-def write_part(folder: Path, worker: int, slices: Iterable[Slice]) -> None:
+def write_part(folder: AnyPath, worker: int, slices: Iterable[Slice]) -> None:
     """Writes the slices, and then the list of them from which the index will be made."""
     tensors: dict[str, Any] = {}
+    # There a checkpoint is written in place, perhaps beside an earlier one of the same step.
+    attempt = f"-{uuid.uuid4().hex[:8]}" if isinstance(folder, RemotePath) else ""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for number, pieces in enumerate(_files(slices)):
-            file, arrays = f"worker-{worker:05}-{number:05}.safetensors", {}
+            file, arrays = f"worker-{worker:05}-{number:05}{attempt}.safetensors", {}
             for name, shape, region, value in pieces:
                 if not np.isfinite(value).all():
                     raise RunError(
@@ -78,7 +81,7 @@ def write_part(folder: Path, worker: int, slices: Iterable[Slice]) -> None:
         raise write_error(folder, error) from error
 
 
-def write_error(folder: Path, error: Exception) -> RunError:
+def write_error(folder: AnyPath, error: Exception) -> RunError:
     reason = getattr(error, "strerror", None) or error
     return RunError(
         f"cannot write a checkpoint to {folder.parent}: {reason}.\nEarlier checkpoints are whole. "

@@ -22,7 +22,7 @@ from meshformer.cli.flags import (
 )
 from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.config.errors import MeshformerError, RunError
-from meshformer.config.files import local_path, replacing
+from meshformer.config.files import as_path, local_path, replacing
 from meshformer.config.options import merged
 from meshformer.data.batching.prefetching import as_they_come
 from meshformer.data.readers.lines import read_lines
@@ -126,7 +126,7 @@ def command(
 
 def _count_lines(name: str, encoding: str | None) -> int | None:
     """Of a file that is quick to read, whose faults then show before the model loads."""
-    path = local_path(name)
+    path = as_path(name)
     if path.exists() and not (path.is_file() and path.stat().st_size < _QUICK_BYTES):
         return None
     return sum(1 for _ in read_lines(name, encoding))

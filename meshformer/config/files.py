@@ -5,28 +5,73 @@ import errno
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.remote import SCHEMES, RemotePath
+
+AnyPath = Path | RemotePath
 
 MAX_JSON_BYTES = 256 * 2**20
 # With one slash too, since `Path` folds the two.
-_URL = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
+_URL = re.compile(r"([a-z][a-z0-9+.-]+):/+(.*)", re.IGNORECASE | re.DOTALL)
 
 
-def local_path(path: str | Path) -> Path:
-    if _URL.match(str(path)):
+def as_path(path: str | AnyPath) -> AnyPath:
+    """A path on a disk or, for s3:// and gs://, in an object store."""
+    if isinstance(path, RemotePath):
+        return path
+    if not (url := _URL.match(str(path))):
+        return Path(os.path.expanduser(path))
+    scheme, key = url[1].lower(), url[2].rstrip("/")
+    if scheme not in SCHEMES or not key:
         raise MeshformerError(
-            f"{re.sub(':/+', '://', str(path), count=1)} is a URL, and only local paths are read "
-            "and written. Mount the bucket, or copy the files to a disk."
+            f"{url[1]}://{url[2]} is a URL, and only s3://BUCKET/... and gs://BUCKET/... are read "
+            "and written. Mount it, or copy the files to a disk."
         )
-    return Path(os.path.expanduser(path))
+    return RemotePath(scheme, key)
 
 
-def sync(path: Path) -> None:
+def local_path(path: str | AnyPath) -> Path:
+    if isinstance(found := as_path(path), RemotePath):
+        raise MeshformerError(f"{found} is a URL, and this must be on a disk. Name a local path.")
+    return found
+
+
+def remove_folder(folder: AnyPath) -> None:
+    if isinstance(folder, Path):
+        return shutil.rmtree(folder)
+    for path in folder.below():
+        path.unlink()
+    return None
+
+
+def upload(folder: Path, destination: RemotePath, last: Collection[str] = ()) -> None:
+    """Files named in `last`, by which readers know the folder, go once the rest is there."""
+    files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    for file in sorted(files, key=lambda file: (file.name in last, -len(file.parts))):
+        (destination / file.as_posix()).upload(folder / file)
+
+
+@contextlib.contextmanager
+def staged(folder: AnyPath, last: Collection[str] = ()) -> Iterator[Path]:
+    """For a library that writes only to a disk: the folder itself, or one that is then uploaded."""
+    if isinstance(folder, Path):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="meshformer-") as scratch:
+        yield Path(scratch)
+        upload(Path(scratch), folder, last)
+
+
+def sync(path: AnyPath) -> None:
     """Waits until a file, or a folder's list of names, is on disk."""
+    if isinstance(path, RemotePath):
+        return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
@@ -51,15 +96,30 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: AnyPath, data: bytes) -> None:
+    if isinstance(path, RemotePath):
+        path.write_bytes(data)
+        return
     with replacing(path) as file:
         file.write(data)
 
 
-def write_safetensors(path: Path, arrays: Mapping[str, Any], **metadata: str) -> None:
+def append_bytes(path: AnyPath, data: bytes) -> None:
+    """An object cannot grow, so it is written anew."""
+    if isinstance(path, RemotePath):
+        path.write_bytes((path.read_bytes() if path.exists() else b"") + data)
+        return
+    with path.open("ab") as file:
+        file.write(data)
+
+
+def write_safetensors(path: AnyPath, arrays: Mapping[str, Any], **metadata: str) -> None:
     """With the mode of any other new file. The library gives its own 0600, whatever the umask."""
     import safetensors.numpy
 
+    if isinstance(path, RemotePath):
+        path.write_bytes(safetensors.numpy.save(dict(arrays), metadata or None))
+        return
     path.touch()
     mode = path.stat().st_mode
     safetensors.numpy.save_file(dict(arrays), path, metadata or None)
@@ -67,12 +127,12 @@ def write_safetensors(path: Path, arrays: Mapping[str, Any], **metadata: str) ->
         path.chmod(mode)
 
 
-def write_json(path: Path, document: dict[str, Any], version: int) -> None:
+def write_json(path: AnyPath, document: dict[str, Any], version: int) -> None:
     text = json.dumps({"format_version": version, **document}, indent=1)
     write_atomically(path, f"{text}\n".encode())
 
 
-def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+def read_json(path: AnyPath, version: int | None = None) -> dict[str, Any]:
     """The object in a file. With `version`, its format must be that one or an earlier one."""
     try:
         if path.stat().st_size > MAX_JSON_BYTES:

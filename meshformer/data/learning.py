@@ -10,7 +10,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.data.problem import Kind
 from meshformer.data.readers.own_files import READING
 from meshformer.data.store import versions
-from meshformer.data.store.cache import digest, make_once
+from meshformer.data.store.cache import digest
 from meshformer.data.store.encoding import texts_of
 from meshformer.data.store.progress import tracked
 from meshformer.data.store.source import TextSource
@@ -57,13 +57,13 @@ def learned_vocabulary(
     earlier = first.folder / f"vocabulary-{digest(spec)[:12]}"
     with first.up_to_date_folder(quietly=True):
         if others or folder.is_dir() or not earlier.is_dir():
-            make_once(folder, learn)
+            first.make_once(folder, learn)
             return _loaded(folder)
     if _still_serves(first, vocabulary := _loaded(earlier), tokenise):
         _warn_of_marks(spec, vocabulary, earlier)
         return vocabulary
     with first.up_to_date_folder(quietly=True):
-        make_once(folder, learn)
+        first.make_once(folder, learn)
     return _loaded(folder)
 
 

@@ -12,7 +12,7 @@ from meshformer.data.problem import EncodedProblem, Kind
 from meshformer.data.readers.own_files import READING, OwnFiles
 from meshformer.data.spec import DataSpec
 from meshformer.data.store import preview, versions
-from meshformer.data.store.cache import digest, make_once
+from meshformer.data.store.cache import digest
 from meshformer.data.store.labels import LabelSplit
 from meshformer.data.store.source import TextSource
 from meshformer.data.store.splits import (
@@ -122,7 +122,7 @@ def _tokenise(source: TextSource, vocabulary: Vocabulary) -> Path:
         write_split(destination, source, vocabulary)
 
     with source.up_to_date_folder():
-        make_once(folder := versions.tokens_folder(source, vocabulary), write)
+        source.make_once(folder := versions.tokens_folder(source, vocabulary), write)
     return folder
 
 
@@ -132,8 +132,10 @@ def _joined(sources: Sequence[TextSource], splits: Sequence[Split]) -> Split | M
         return splits[0]
     names = [os.path.basename(source.name) for source in sources]
     if len(set(names)) < len(names):
-        shared = os.path.commonpath([os.path.dirname(source.name) for source in sources])
-        names = [os.path.relpath(source.name, shared) for source in sources]
+        # So that a URL goes with a local path.
+        paths = [os.path.join("/", source.name) for source in sources]
+        shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+        names = [os.path.relpath(path, shared) for path in paths]
     return Mixture(dict(zip(names, splits, strict=True)))
 
 

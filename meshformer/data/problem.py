@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import AnyPath
 from meshformer.data.vocabularies.base import Vocabulary
 
 # A long document of a language model may be given as consecutive pieces of text.
@@ -61,7 +62,7 @@ class Problem:
         """
         raise NotImplementedError
 
-    def source_files(self) -> Iterable[str | Path]:
+    def source_files(self) -> Iterable[str | AnyPath]:
         """The local files that the samples come from. A change to one prepares the data again."""
         return ()
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.config.errors import MeshformerError, either
-from meshformer.config.files import local_path
+from meshformer.config.files import as_path, local_path
 from meshformer.config.registry import PROBLEMS
+from meshformer.config.remote import RemotePath
 from meshformer.data.problem import DatasetSplit, EncodedProblem, Problem
 from meshformer.data.readers.files import Files, listed
 from meshformer.data.readers.lines import check_encoding
@@ -66,7 +67,7 @@ class DataSpec:
             if len(given) > 1 and name not in _FILES:
                 raise MeshformerError(f"{name} takes one value, and is {value!r}.")
             for path in given if name in _PATHS else ():
-                local_path(path)
+                (local_path if name == "tmp_dir" else as_path)(path)
             object.__setattr__(self, name, tuple(given) if given[1:] else next(iter(given), None))
 
     @property
@@ -232,7 +233,7 @@ class DataSpec:
 
     def _registered_problem(self) -> Problem:
         if self.problem not in PROBLEMS.names() or self.problem in registered_names():
-            return find_problem(str(self.problem), self._folders()[0])
+            return find_problem(str(self.problem), self._bucket or self._folders()[0])
         problem_class = PROBLEMS.get(str(self.problem))
         is_problem = isinstance(problem_class, type) and issubclass(problem_class, Problem)
         if not is_problem or problem_class.generate_samples is Problem.generate_samples:
@@ -245,22 +246,29 @@ class DataSpec:
     def _problem_source(self, problem: Problem, split: DatasetSplit) -> TextSource:
         name, (data_dir, tmp_dir) = f"{self.problem} ({split})", self._folders()
         identity: list[object] = [name, type(problem).__module__]
+        bucket = self._bucket
         if isinstance(problem, EncodedProblem):
             # Tensor2Tensor's folder stays as it is, and may be read-only.
-            identity, data_dir = [name, data_dir], user_cache() / "data"
+            identity, data_dir, bucket = [name, bucket or data_dir], user_cache() / "data", None
         parses = self.special_tokens == "parse"
-        return TextSource(name, identity, problem, split, data_dir, tmp_dir, parses)
+        return TextSource(name, identity, problem, split, data_dir, tmp_dir, parses, bucket)
 
     def _file_source(self, data: Files, targets: Files | None, has_inputs: bool) -> TextSource:
         fields = {} if targets else {flag: getattr(self, flag) for flag in _FIELD_FLAGS}
         partners = _absolute(targets) if targets else None
         files = OwnFiles(_absolute(data), partners, has_inputs, encoding=self.encoding, **fields)
         name, parses = " + ".join(listed(files.data)), self.special_tokens == "parse"
-        return TextSource(name, files.identity, files, DatasetSplit.TRAIN, *self._folders(), parses)
+        places = *self._folders(), parses, self._bucket
+        return TextSource(name, files.identity, files, DatasetSplit.TRAIN, *places)
+
+    @property
+    def _bucket(self) -> RemotePath | None:
+        return x if isinstance(x := as_path(self.data_dir or ""), RemotePath) else None
 
     def _folders(self) -> tuple[Path, Path]:
+        data_dir = None if self._bucket else self.data_dir
         return (
-            Path(_absolute(self.data_dir)) if self.data_dir else user_cache() / "data",
+            Path(_absolute(data_dir)) if data_dir else user_cache() / "data",
             Path(_absolute(self.tmp_dir)) if self.tmp_dir else user_cache() / "downloads",
         )
 
@@ -268,4 +276,5 @@ class DataSpec:
 def _absolute(path: Files) -> Any:
     if isinstance(path, tuple):
         return tuple(map(_absolute, path))
-    return os.path.abspath(local_path(path))
+    found = as_path(path)
+    return str(found) if isinstance(found, RemotePath) else os.path.abspath(found)

@@ -1,10 +1,10 @@
 """`mf.load`: a trainer from whatever holds a model."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import AnyPath, local_path
 from meshformer.config.options import assignments
 from meshformer.data import Vocabulary, make_vocabulary
 from meshformer.interop.huggingface.files import (
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from meshformer.models.base import MtfModel
 
 
-def open_source(source: str | Path, step: int | str | None = None) -> WeightSource:
+def open_source(source: str | AnyPath, step: int | str | None = None) -> WeightSource:
     folder = RunFolder(source)
     if isinstance(step, str):
         if step != "best":
@@ -37,7 +37,7 @@ def open_source(source: str | Path, step: int | str | None = None) -> WeightSour
     if folder.began_in_t2t and not (own_steps and step in (None, *own_steps)):
         from meshformer.interop.t2t import T2TSource
 
-        return T2TSource(folder.path, step)
+        return T2TSource(local_path(folder.path), step)
     if folder.exists():
         return RunSource(folder.path, step)
     is_local = is_model_folder(folder.path)
@@ -54,11 +54,11 @@ def open_source(source: str | Path, step: int | str | None = None) -> WeightSour
 
 
 def load(
-    source: str | Path,
+    source: str | AnyPath,
     hparams: str = "",
     *,
     vocab_size: int | None = None,
-    vocab: Vocabulary | str | Path | None = None,
+    vocab: Vocabulary | str | AnyPath | None = None,
     step: int | str | None = None,
     model: "type[MtfModel] | str | None" = None,
     weights_only: bool = False,

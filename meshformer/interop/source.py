@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.checkpoint.snapshot import Shapes, Snapshot
 from meshformer.config.architecture import ADAPTERS, ARCHITECTURE
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import AnyPath
 from meshformer.config.fine_tuning import is_adapter
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
@@ -167,7 +167,7 @@ class ForeignSource(WeightSource):
 class RunSource(WeightSource):
     """One of our own run folders, at `step` or else at its newest whole checkpoint."""
 
-    def __init__(self, path: str | Path, step: int | None = None) -> None:
+    def __init__(self, path: str | AnyPath, step: int | None = None) -> None:
         self._folder, self._step = RunFolder(path), step
         self.name = str(path)
         self.settings = self._folder.read_settings()

@@ -10,7 +10,6 @@ import functools
 import gzip
 import hashlib
 import inspect
-import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from meshformer.checkpoint import CheckpointStore, Slice, write_part
+from meshformer.checkpoint import Slice, open_store, write_part
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json, write_json
+from meshformer.config.files import AnyPath, read_json, remove_folder, staged, write_json
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import AUTO_LAYOUT, Partition, Region
 from meshformer.config.modes import ModeKeys
@@ -55,7 +54,7 @@ _INITIALIZERS: dict[str, Any] = {"Constant": Constant, "Normal": Normal}
 class Precompiled:
     """Where a run's programs are, and the `command` that makes them, but for its platform."""
 
-    run: Path
+    run: AnyPath
     command: str
     usr_dir: str | None = None
 
@@ -87,9 +86,10 @@ def user_code(hparams: HParams, model: str) -> dict[str, str]:
     return dict(sorted(digests.items()))
 
 
-def stored_indexes(run: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+def stored_indexes(run: AnyPath) -> Iterator[tuple[AnyPath, dict[str, Any]]]:
     """The newest first. One that cannot be read counts as missing."""
-    for path in sorted((run / FOLDER).glob(f"*/{_INDEX}"), key=lambda p: -p.stat().st_mtime):
+    paths: Iterable[AnyPath] = (run / FOLDER).glob(f"*/{_INDEX}")
+    for path in sorted(paths, key=lambda path: -path.stat().st_mtime):
         try:
             index = read_json(path)
         except MeshformerError:
@@ -141,7 +141,7 @@ def store_programs(
     model: tuple[BatchFormat, Batch, ModelSpec],
     programs: Iterable[tuple[Step, Program]],
     seed: int,
-) -> Path:
+) -> AnyPath:
     """`made_for` has the `platform`, the `model`'s name and the `hparams` that its graphs read."""
     (batch_format, example, spec), programs = model, list(programs)
     variables = dict(spec.variables)
@@ -173,18 +173,23 @@ def store_programs(
             path = folder / f"{_key(step, program.signature)}.mlir.gz"
             path.write_bytes(gzip.compress(program.code.encode()))
         if drawn:
-            store = CheckpointStore(folder)
+            store = open_store(folder)
             write_part(store.partial_folder(0), 0, (_initial_value(x, seed) for x in drawn))
             store.commit(0, {"roles": {}}, workers=1)
         write_json(folder / _INDEX, index, FORMAT_VERSION)
 
     folder = where.run / FOLDER / digest(index)[:12]
-    with locked(folder.parent):
+    with locked(folder.parent) if isinstance(folder, Path) else contextlib.nullcontext():
         current = {path for path, x in stored_indexes(where.run) if x["source"] == index["source"]}
-        for path in filter(Path.is_dir, list(folder.parent.iterdir())):
-            if path == folder or path not in current:
-                shutil.rmtree(path)
-        make_once(folder, write)
+        earlier: list[AnyPath] = [*folder.parent.iterdir()]
+        for path in earlier:
+            if path.is_dir() and (path == folder or path not in current):
+                remove_folder(path)
+        if isinstance(folder, Path):
+            make_once(folder, write)
+        else:
+            with staged(folder, last=[_INDEX]) as scratch:
+                write(scratch)
     return folder
 
 
@@ -195,11 +200,11 @@ def _initial_value(spec: VariableSpec, seed: int) -> Slice:
 
 @dataclass(frozen=True)
 class _Drawn(Initializer):
-    folder: Path
+    folder: AnyPath
     name: str
 
     def slice(self, region: Region, seed: int) -> np.ndarray:
-        return CheckpointStore(self.folder).open(0).read(self.name, region)
+        return open_store(self.folder).open(0).read(self.name, region)
 
 
 class StoredPrograms:

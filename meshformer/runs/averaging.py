@@ -1,18 +1,18 @@
 """A new run from the mean of another's last checkpoints."""
 
 import logging
-from pathlib import Path
 
 from meshformer.checkpoint import DamagedCheckpointError
 from meshformer.checkpoint.averaging import write_average
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError, check_count
+from meshformer.config.files import AnyPath
 from meshformer.data import load_vocabulary
 
 log = logging.getLogger(__name__)
 
 
-def average(model_dir: str | Path, output_dir: str | Path, n: int = 8) -> list[int]:
+def average(model_dir: str | AnyPath, output_dir: str | AnyPath, n: int = 8) -> list[int]:
     """`meshformer average`, of the newest `n` that are whole. Gives their steps."""
     check_count("n", n)
     source, result = RunFolder(model_dir), RunFolder(output_dir)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from meshformer.backends.accelerators import xla_platform
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.config.errors import MeshformerError, either
+from meshformer.config.files import AnyPath
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import AUTO_LAYOUT, parse_mesh_shape
 from meshformer.config.modes import ModeKeys
@@ -83,7 +84,7 @@ def store_steps(
     platform: str,
     choose: Callable[["Compiler", Feeder], list[tuple[Step, Signature]]],
     own_set: str | None = None,
-) -> tuple[Path, list[tuple[Step, Program]]]:
+) -> tuple[AnyPath, list[tuple[Step, Program]]]:
     """`own_set` names a user's, whose code may not import where the programs run."""
     from meshformer import planning
     from meshformer.compat import hide_gpus

@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.config.errors import MeshformerError, suggestion
-from meshformer.config.files import local_path, write_atomically
+from meshformer.config.files import AnyPath, as_path, write_atomically
 from meshformer.config.hparams import ALIASES, HParams
 from meshformer.config.options import assignments, merged
 from meshformer.config.registry import HPARAMS
@@ -27,7 +26,7 @@ _LOOP_FLAGS = """
 """
 
 
-def _parsed(path: Path) -> Any:
+def _parsed(path: AnyPath) -> Any:
     """Every value as text, as a flag has it: YAML would take 1e-3 for text, and `no` for false."""
     import yaml
 
@@ -57,8 +56,8 @@ def _is_flat(value: Any) -> bool:
     return isinstance(value, str) or all(isinstance(item, str) for item in items)
 
 
-def read_config(path: str | Path, known: Collection[str]) -> dict[str, Any]:
-    document, flags = _parsed(local_path(path)), {}
+def read_config(path: str | AnyPath, known: Collection[str]) -> dict[str, Any]:
+    document, flags = _parsed(as_path(path)), {}
     if not isinstance(document, dict):
         raise MeshformerError(f"{path} must map flags to values, as in `train_steps: 500`.")
     for key, value in document.items():
@@ -95,7 +94,7 @@ def overridden(config: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
     return kept | given | data | {"hparams": hparams}
 
 
-def with_config(output_dir: str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+def with_config(output_dir: str | AnyPath | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `mf.train`, over those of the file that `config` names."""
     given = {**flags, "output_dir": output_dir}
     path = given.pop("config", None)
@@ -132,7 +131,7 @@ def write_config(folder: RunFolder, flags: TrainFlags, settings: RunSettings, be
     document = {
         "output_dir": str(folder.path.absolute()),
         "warm_start_from": start
-        and (str(x.absolute()) if (x := local_path(start)).exists() else start),
+        and (str(x.absolute()) if (x := as_path(start)).exists() else start),
         "t2t_usr_dir": settings.usr_dir,
         "model": settings.model,
         "hparams_set": hparams_set or earlier.get("hparams_set"),

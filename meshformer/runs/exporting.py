@@ -10,13 +10,15 @@ from typing import Any
 from safetensors import SafetensorError
 
 from meshformer.config.errors import MeshformerError, RunError, either
-from meshformer.config.files import local_path
+from meshformer.config.files import AnyPath, as_path, staged
 from meshformer.interop.loading import open_source
 from meshformer.runs import usr_dir
 from meshformer.runs.flags import Overrides, as_text, chosen_step, data_spec
 from meshformer.runs.opening import open_run
 
 FORMATS = ("huggingface", "peft", "saved_model")
+# The file of each format that its readers open first.
+_ENTRIES = ("config.json", "adapter_config.json", "saved_model.pb")
 # An export needs none of the devices that the model was trained on. Its rows stand alone.
 _ONE_DEVICE: dict[str, Any] = {
     "mesh_impl": "simd",
@@ -41,7 +43,7 @@ def export(
     **data: Any,
 ) -> int:
     """`meshformer export`, into a new or empty folder. Gives the step that was exported."""
-    folder = local_path(export_dir)
+    folder = as_path(export_dir)
     if format not in FORMATS:
         raise MeshformerError(f"format must be {either(FORMATS)}, not {format!r}.")
     if folder.is_dir() and any(folder.iterdir()):
@@ -59,7 +61,7 @@ def export(
 
     from meshformer.interop.huggingface.export import Exporter
 
-    usr_dir.load(t2t_usr_dir, local_path(output_dir))
+    usr_dir.load(t2t_usr_dir, as_path(output_dir))
     source = open_source(output_dir, step).with_vocabulary_of(spec)
     values = source.settings.hparams.copy().parse(as_text(hparams)).update(**_ONE_DEVICE)
     exporter = Exporter(source, values)
@@ -70,16 +72,23 @@ def export(
 
 
 @contextlib.contextmanager
-def _whole_or_nothing(folder: Path) -> Iterator[Path]:
+def _whole_or_nothing(folder: AnyPath) -> Iterator[Path]:
     from meshformer.compat import tf
 
+    try:
+        with _renamed(folder) if isinstance(folder, Path) else staged(folder, _ENTRIES) as partial:
+            yield partial
+    except (OSError, SafetensorError, tf.errors.ResourceExhaustedError) as error:
+        raise RunError(f"cannot write {folder}: {error}.") from error
+
+
+@contextlib.contextmanager
+def _renamed(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
     try:
         partial.mkdir(parents=True)
         yield partial
         partial.replace(folder)
-    except (OSError, SafetensorError, tf.errors.ResourceExhaustedError) as error:
-        raise RunError(f"cannot write {folder}: {error}.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -5,13 +5,12 @@ import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import click
 
 from meshformer.config.errors import MeshformerError, check_count, either, suggestion
-from meshformer.config.files import local_path
+from meshformer.config.files import AnyPath, as_path
 from meshformer.data import DataSpec
 from meshformer.program.stored import Precompiled
 
@@ -101,7 +100,7 @@ def data_spec(flags: Mapping[str, Any], others: list[str] | None = None) -> Data
 
 
 def stored_programs(
-    output_dir: Path, usr_dir: str | None, data: DataSpec, **flags: Any
+    output_dir: AnyPath, usr_dir: str | None, data: DataSpec, **flags: Any
 ) -> Precompiled:
     """Those of a run, with the command that compiles them for a job with these flags."""
     given = {"output_dir": output_dir, "t2t_usr_dir": usr_dir, **vars(data), **flags}
@@ -118,7 +117,7 @@ def stored_programs(
 class TrainFlags:
     """None leaves the choice to the run that is resumed, or else to the default."""
 
-    output_dir: Path
+    output_dir: AnyPath
     data: DataSpec
     hparams_set: str | None = None
     hparams: str = ""
@@ -167,7 +166,7 @@ class TrainFlags:
         if not isinstance(own.get("model", ""), str):
             raise MeshformerError("model must be a name. @mf.register_model gives a class one.")
         own["hparams"] = as_text(own.get("hparams", ""))
-        return cls(local_path(output_dir), data, **own)
+        return cls(as_path(output_dir), data, **own)
 
     def programs(self) -> Precompiled:
         names = "hparams_set", "hparams", "model", "random_seed", "warm_start_from"

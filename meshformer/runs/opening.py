@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.backends import cluster_spec
-from meshformer.config.files import local_path
+from meshformer.config.files import AnyPath, as_path
 from meshformer.config.options import assignments
 from meshformer.data import DataSpec
 from meshformer.interop.loading import open_source
@@ -16,7 +16,7 @@ from meshformer.training.trainer import Trainer
 
 
 def open_run(
-    output_dir: str | Path,
+    output_dir: str | AnyPath,
     hparams: Overrides,
     data: DataSpec,
     checkpoint_step: int | str | None,
@@ -26,7 +26,7 @@ def open_run(
     **values: Any,
 ) -> tuple[Trainer, WeightSource]:
     """A trainer that awaits its weights, and their source. `values` override hparams too."""
-    folder, hparams = local_path(output_dir), as_text(hparams)
+    folder, hparams = as_path(output_dir), as_text(hparams)
     code = usr_dir.load(t2t_usr_dir, folder)
     programs = stored_programs(folder, code, data, hparams=hparams, decode_hparams=decode_hparams)
     source = open_source(folder, checkpoint_step).with_vocabulary_of(data)

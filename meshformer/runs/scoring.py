@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import local_path
+from meshformer.config.files import as_path
 from meshformer.data import Sample
 from meshformer.data.readers.files import find_files
 from meshformer.data.readers.lines import check_encoding
@@ -48,7 +48,7 @@ def scores(
     data: dict[str, Any],
 ) -> Iterator[list[dict[str, Any]]]:
     """A chunk of records at a time."""
-    spec, path = data_spec(data), str(local_path(score_file))
+    spec, path = data_spec(data), str(as_path(score_file))
     check_encoding(spec.encoding)
     find_files(path)
     trainer, source = open_run(output_dir, hparams, spec, step, t2t_usr_dir)

@@ -10,6 +10,7 @@ from pathlib import Path
 from meshformer import process
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import AnyPath
 from meshformer.data.store.cache import digest, user_cache
 from meshformer.data.t2t import shim as t2t_shim
 
@@ -53,9 +54,9 @@ def _mark(folder: str) -> Path:
     return user_cache() / "usr_dirs" / digest(folder)
 
 
-def load(folder: str | Path | None, run: Path | None = None) -> str | None:
+def load(folder: str | Path | None, run: AnyPath | None = None) -> str | None:
     """Imports `folder`, or else the one that `run` was trained with. Gives its full name."""
-    if not folder and not (folder := run and _trained_with(run)):
+    if not folder and not (folder := _trained_with(run) if run else None):
         return None
     path = Path(folder).expanduser().resolve()
     if not path.is_dir():
@@ -67,7 +68,7 @@ def load(folder: str | Path | None, run: Path | None = None) -> str | None:
     return str(path)
 
 
-def _trained_with(path: Path) -> str | None:
+def _trained_with(path: AnyPath) -> str | None:
     run = RunFolder(path)
     # A folder without a checkpoint may hold the settings of a run that never began.
     if not run.checkpoints.steps() or not (folder := run.read_settings().usr_dir):

@@ -4,11 +4,11 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError, suggestion
+from meshformer.config.files import AnyPath
 from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs, best_of
 from meshformer.training.saving import Saver
@@ -180,7 +180,7 @@ class ModelCheckpoint(Callback):
     It keeps the newest `keep` checkpoints (all, if 0) and the one with the best `monitor`.
     """
 
-    def __init__(self, folder: str | Path, keep: int = 20, monitor: str = "val_loss") -> None:
+    def __init__(self, folder: str | AnyPath, keep: int = 20, monitor: str = "val_loss") -> None:
         self._folder, self._keep, self._monitor = RunFolder(folder), keep, monitor
         self._saver: Saver | None = None
         self._held = contextlib.ExitStack()

@@ -1,6 +1,7 @@
 """Callbacks that report: to the terminal, to metrics.jsonl and to TensorBoard."""
 
 import contextlib
+import io
 import logging
 import os
 import re
@@ -8,7 +9,6 @@ import socket
 import sys
 import textwrap
 import time
-from pathlib import Path
 from typing import Any
 
 from rich import progress
@@ -17,7 +17,7 @@ from rich.console import Console
 from meshformer.backends.peaks import mesh_peak
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import printable
-from meshformer.config.files import local_path
+from meshformer.config.files import AnyPath, append_bytes, as_path, staged
 from meshformer.training.callbacks import Callback
 from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs
@@ -86,7 +86,7 @@ class Reporter(Callback):
 class MetricsLog(Reporter):
     """Appends to a folder's metrics.jsonl."""
 
-    def __init__(self, folder: str | Path, every: int = 100) -> None:
+    def __init__(self, folder: str | AnyPath, every: int = 100) -> None:
         super().__init__(every)
         self._folder = RunFolder(folder)
 
@@ -97,10 +97,10 @@ class MetricsLog(Reporter):
 class TensorBoard(Reporter):
     """Writes scalars to the runs `train` and `eval` in `log_dir`."""
 
-    def __init__(self, log_dir: str | Path, every: int = 100) -> None:
+    def __init__(self, log_dir: str | AnyPath, every: int = 100) -> None:
         super().__init__(every)
         self._folder = RunFolder(log_dir)
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, AnyPath] = {}
 
     def report(self, step: int, split: str, metrics: Logs) -> None:
         from tensorboard.plugins.scalar.summary_v2 import scalar_pb
@@ -126,9 +126,10 @@ class TensorBoard(Reporter):
                 (self._folder.path / split).mkdir(exist_ok=True)
                 self._files[split] = self._folder.path / split / name
                 events.insert(0, Event(wall_time=now, file_version="brain.Event:2"))
-            with self._files[split].open("ab") as file:
-                for event in events:
-                    RecordWriter(file).write(event.SerializeToString())
+            records = io.BytesIO()
+            for event in events:
+                RecordWriter(records).write(event.SerializeToString())
+            append_bytes(self._files[split], records.getvalue())
 
 
 def _rate(value: float, unit: str) -> str:
@@ -242,15 +243,16 @@ class EpochProgress(Progress):
 class Profiler(Callback):
     """Writes a TensorBoard trace of a few steps, after those that compile."""
 
-    def __init__(self, log_dir: str | Path, skip: int = 2, steps: int = 3) -> None:
-        self._log_dir, self._skip, self._steps = local_path(log_dir), skip, steps
+    def __init__(self, log_dir: str | AnyPath, skip: int = 2, steps: int = 3) -> None:
+        self._log_dir, self._skip, self._steps = as_path(log_dir), skip, steps
         self._seen = 0
         self._tracing: contextlib.ExitStack | None = None
 
     def on_train_batch_begin(self, batch: int, logs: Logs) -> None:
         if self._seen == self._skip and self.model.backend.cluster.is_chief:
             self._tracing = contextlib.ExitStack()
-            self._tracing.enter_context(self.model.backend.profile(self._log_dir))
+            folder = self._tracing.enter_context(staged(self._log_dir))
+            self._tracing.enter_context(self.model.backend.profile(folder))
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         self._seen += 1

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import shutil
 from collections.abc import Iterable
 from typing import Any
 
@@ -108,5 +107,6 @@ class Saver:
             if variable.stored_in == _BEING_WRITTEN:
                 variable.stored_in = None if failures else frozen
         if failures:
-            shutil.rmtree(self._store.partial_folder(step), ignore_errors=True)
+            if self._cluster.is_chief:
+                self._store.discard(step)
             raise RunError(failures[0]) from error

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from meshformer.checkpoint.matching import LoadingInfo, Match, match_weights
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.checkpoint.snapshot import check_shapes
 from meshformer.config.errors import MeshformerError, check_count, suggestion
+from meshformer.config.files import AnyPath
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.config.problem_hparams import ProblemHParams
@@ -334,7 +334,7 @@ class Trainer(Inference):
                 snapshot = folder.checkpoints.open(step).snapshot()
                 match_weights(snapshot, weight_shapes(self.engine), Match.EXACT)
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | AnyPath) -> None:
         """Writes a run's folder that `mf.load` and the command line open, on any mesh."""
         folder = RunFolder(path)
         with folder.locked() if self.backend.cluster.is_chief else contextlib.nullcontext():

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import meshformer as mf
-from meshformer.checkpoint import Checkpoint, CheckpointStore, Slice, index, write_part, writer
+from meshformer.checkpoint import Checkpoint, Slice, index, open_store, write_part, writer
 from meshformer.training.saving import Saver
 from tests.helpers import (
     LM,
@@ -75,7 +75,7 @@ def test_each_distinct_slice_is_written_once(run):
 def test_a_reader_opens_only_the_pieces_that_it_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "PIECE_BYTES", 100)
     monkeypatch.setattr(writer, "FILE_BYTES", 100)
-    store, value = CheckpointStore(tmp_path), np.arange(120, dtype=np.float32).reshape(20, 6)
+    store, value = open_store(tmp_path), np.arange(120, dtype=np.float32).reshape(20, 6)
     write_part(
         store.partial_folder(1), 0, [Slice("x", (20, 6), (slice(0, 20), slice(0, 6)), value)]
     )
@@ -88,7 +88,7 @@ def test_a_reader_opens_only_the_pieces_that_it_needs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("impl", ["simd", "xla"])
 def test_a_checkpoint_holds_its_own_step_while_training_goes_on(tmp_path, impl):
-    trainer, store = tiny_trainer("", "", impl, **LM), CheckpointStore(tmp_path)
+    trainer, store = tiny_trainer("", "", impl, **LM), open_store(tmp_path)
     loss_curve(trainer, 1)
     weights, saver = trainer.get_weights(), Saver(trainer.engine, store)
     with mock.patch("meshformer.training.saving.write_part") as postponed:
@@ -100,7 +100,7 @@ def test_a_checkpoint_holds_its_own_step_while_training_goes_on(tmp_path, impl):
 
 
 def test_the_newest_and_the_best_are_kept(tmp_path):
-    trainer, store = tiny_trainer(**LM), CheckpointStore(tmp_path)
+    trainer, store = tiny_trainer(**LM), open_store(tmp_path)
     saver = Saver(trainer.engine, store, keep=2)
     for trainer.engine.state.step, eval_loss in enumerate([3.0, 1.0, 2.0, None, 4.0]):
         saver.save(eval_loss)
@@ -179,7 +179,7 @@ def test_weights_that_are_not_finite_are_not_saved(run, copied):
 
 
 def test_a_crash_between_two_renames_loses_nothing(copied):
-    store = CheckpointStore(copied / "checkpoints")
+    store = open_store(copied / "checkpoints")
     store.folder(6).rename(store.root / ".step-00000006.replaced")
     store.partial_folder(6).mkdir()
     store.clean_up()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import meshformer as mf
-from meshformer.checkpoint import CheckpointStore
+from meshformer.checkpoint import open_store
 from meshformer.cli.main import run
 from meshformer.config import locks
 from tests.helpers import assert_identical, metrics
@@ -44,7 +44,7 @@ def failing(function, code, when):
 
 
 def steps(folder):
-    return CheckpointStore(folder / "checkpoints").steps()
+    return open_store(folder / "checkpoints").steps()
 
 
 def test_every_file_follows_the_umask(trained):
@@ -107,17 +107,17 @@ def test_corrupt_lines_in_the_metrics_are_passed_over(folder, cli):
 @pytest.mark.parametrize(
     "command",
     [
-        "train --output_dir=gs://b/x",
-        "train --output_dir={} --data_dir=gs://b/x",
-        "train --output_dir={} --train_data=gs://b/x",
-        "train --output_dir=new --warm_start_from=gs://b/x",
-        "export --output_dir={} --export_dir=gs://b/x",
-        "average --model_dir={} --output_dir=gs://b/x",
-        "decode --output_dir={} --decode_to_file=gs://b/x",
-        "plan --hparams_set=meshformer_demo --html=gs://b/x",
+        "train --output_dir=ftp://b/x",
+        "train --output_dir={} --data_dir=ftp://b/x",
+        "train --output_dir={} --train_data=ftp://b/x",
+        "train --output_dir=new --warm_start_from=ftp://b/x",
+        "export --output_dir={} --export_dir=ftp://b/x",
+        "average --model_dir={} --output_dir=ftp://b/x",
+        "decode --output_dir={} --decode_to_file=ftp://b/x",
+        "plan --hparams_set=meshformer_demo --html=ftp://b/x",
     ],
 )
 def test_a_url_is_never_a_local_path(trained, cli, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
-    assert "gs://b/x is a URL" in cli(*command.format(trained).split(), status=2).err
+    assert "ftp://b/x is a URL" in cli(*command.format(trained).split(), status=2).err
     assert not list(tmp_path.iterdir())

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from meshformer.config.errors import MeshformerError, suggestion
+from meshformer.config.files import AnyPath, as_path
+from meshformer.config.remote import RangeReader, RemotePath
 from meshformer.data.readers.lines import read_lines, read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -26,8 +28,32 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def find_files(patterns: Files) -> list[Path]:
-    return [path for pattern in listed(patterns) for path in _matches(pattern)]
+def find_files(patterns: Files) -> list[AnyPath]:
+    found: list[AnyPath] = []
+    for pattern in listed(patterns):
+        path = as_path(pattern)
+        found += _objects(path) if isinstance(path, RemotePath) else _matches(pattern)
+    return found
+
+
+def _examples(files: list[Any]) -> list[Any]:
+    """Beside Parquet or Arrow tables lie a README and metadata, which are no examples."""
+    return [x for x in files if suffix_of(Path(str(x))) in ARROW_SUFFIXES] or files
+
+
+def _objects(pattern: RemotePath) -> list[RemotePath]:
+    """As `_matches`, in an object store."""
+    try:
+        matches = [pattern] if pattern.exists() else pattern.matches()
+        files = [path for path in matches if path.is_file()]
+        for folder in set(matches).difference(files):
+            below = {path: path.relative_to(folder).parts for path in folder.below()}
+            files += _examples([x for x in below if all(part[0] != "." for part in below[x])])
+    except OSError as error:
+        raise MeshformerError(f"cannot list {pattern}: {error.strerror}.") from error
+    if not files:
+        raise MissingFilesError(f"there is no file {pattern}. Check the path.")
+    return sorted(set(files))
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -35,8 +61,7 @@ def _matches(pattern: str) -> list[Path]:
     matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     for folder in list(filter(os.path.isdir, matches)):
         below = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
-        # Beside such tables lie a README and metadata, which are no examples.
-        matches += [name for name in below if suffix_of(Path(name)) in ARROW_SUFFIXES] or below
+        matches += _examples(below)
     files = sorted({Path(match) for match in matches if os.path.isfile(match)})
     if files:
         return files
@@ -53,7 +78,7 @@ def _matches(pattern: str) -> list[Path]:
     raise MissingFilesError(f"there is no file {pattern}. {hint}")
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: AnyPath) -> str:
     """That of the unpacked file."""
     path = Path(path.name.lower())
     return path.with_suffix("").suffix if path.suffix in (".gz", ".zst", ".zstd") else path.suffix
@@ -71,9 +96,9 @@ class _Counted(io.FileIO):
 class InputFile:
     """A file that knows how far its latest reader has come, for a progress bar."""
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(self, path: AnyPath, encoding: str | None = None) -> None:
         self.path, self.encoding, self.suffix = path, encoding, suffix_of(path)
-        self._latest: _Counted | None = None
+        self._latest: _Counted | RangeReader | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -84,10 +109,13 @@ class InputFile:
 
     def open(self) -> IO[bytes]:
         try:
-            self._latest = _Counted(str(self.path))
+            path = self.path
+            self._latest = (
+                RangeReader(path) if isinstance(path, RemotePath) else _Counted(str(path))
+            )
         except OSError as error:
             raise MeshformerError(f"cannot read {self.path}: {error.strerror}.") from error
-        return io.BufferedReader(self._latest, 2**20)
+        return io.BufferedReader(self._latest, 2**20 if isinstance(path, Path) else 2**23)
 
     def lines(self) -> Iterator[str]:
         with self.open() as stream:

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import local_path
+from meshformer.config.files import as_path
+from meshformer.config.remote import RemotePath
 from meshformer.data.readers.foreign import LFS_POINTER, refuse_if_foreign
 
-Readable = str | os.PathLike[str] | IO[bytes]
+Readable = RemotePath | str | os.PathLike[str] | IO[bytes]
 
 MAX_LINE_LENGTH = 2**24
 _PIECE_LENGTH = 2**16
@@ -122,9 +123,9 @@ def _opened(source: Readable, encoding: str | None) -> Iterator[_Text]:
         stream: Any = source
         name = str(getattr(source, "name", "the input"))
         try:
-            if isinstance(source, str | os.PathLike):
-                name = os.fspath(source)
-                stream = stack.enter_context(open(local_path(name), "rb", _HEAD_BYTES))
+            if isinstance(source, str | os.PathLike | RemotePath):
+                name = str(source) if isinstance(source, RemotePath) else os.fspath(source)
+                stream = stack.enter_context(as_path(name).open("rb", _HEAD_BYTES))
             elif not hasattr(stream, "peek"):
                 stream = io.BufferedReader(stream, _HEAD_BYTES)
                 stack.callback(_let_go, stream)

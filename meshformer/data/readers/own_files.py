@@ -6,9 +6,9 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import AnyPath
 from meshformer.data.problem import DatasetSplit, Kind, Problem, Sample
 from meshformer.data.readers.arrow_files import is_arrow, read_arrow_table
 from meshformer.data.readers.columns import (
@@ -82,7 +82,7 @@ class OwnFiles(Problem):
         *fields, labels, _ = dataclasses.astuple(self)
         return (*fields, labels) if labels else tuple(fields if any(fields[-2:]) else fields[:-2])
 
-    def source_files(self) -> list[Path]:
+    def source_files(self) -> list[AnyPath]:
         return find_files(self.data) + (find_files(self.targets) if self.targets else [])
 
     def revision(self) -> str:

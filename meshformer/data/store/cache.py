@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import sync
+from meshformer.config.files import sync, upload
 from meshformer.config.locks import holding
+from meshformer.config.remote import RemotePath
+
+_WRITTEN_LAST = ("index.json", "vocabulary.json")
 
 
 def user_cache() -> Path:
@@ -62,3 +65,37 @@ def make_once(folder: Path, write: Callable[[Path], object]) -> None:
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def make_shared(folder: Path, write: Callable[[Path], object], copy: RemotePath) -> None:
+    """As `make_once`, unless the `copy` is complete and can be downloaded. If not, it is made."""
+
+    def download(partial: Path) -> None:
+        for file in files:
+            file.download(partial / file.name)
+
+    try:
+        files = [path for path in copy.iterdir() if path.is_file()]
+        is_complete = any(file.name in _WRITTEN_LAST for file in files)
+        make_once(folder, download if is_complete else write)
+        if not is_complete:
+            upload(folder, copy, _WRITTEN_LAST)
+    except OSError as error:
+        raise MeshformerError(f"cannot use {copy}: {error.strerror}.") from error
+
+
+def mirror_of(bucket: RemotePath) -> Path:
+    return user_cache() / "mirrors" / digest(bucket)[:12]
+
+
+def mirror(bucket: RemotePath, patterns: list[str]) -> None:
+    """Copies a folder's files that match into its `mirror_of`."""
+    try:
+        with locked(folder := mirror_of(bucket)):
+            for file in {path for pattern in patterns for path in bucket.glob(pattern)}:
+                copy, time = folder / file.name, int(file.stat().st_mtime)
+                if not (copy.exists() and copy.stat().st_mtime == time):
+                    file.download(copy)
+                    os.utime(copy, (time, time))
+    except OSError as error:
+        raise MeshformerError(f"cannot copy from {bucket}: {error.strerror}.") from error

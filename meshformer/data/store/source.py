@@ -5,16 +5,17 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json, write_json
+from meshformer.config.files import AnyPath, read_json, write_json
+from meshformer.config.remote import RemotePath
 from meshformer.data.problem import DatasetSplit, EncodedProblem, Kind, Problem, Sample
 from meshformer.data.readers.files import MissingFilesError
 from meshformer.data.readers.own_files import OwnFiles
-from meshformer.data.store.cache import digest, locked
+from meshformer.data.store.cache import digest, locked, make_once, make_shared
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,14 @@ FORMAT_VERSION = 1
 _STAMP_FILE = "source.json"
 _SEGMENT_LENGTH = 2**14
 _LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+def _state(path: str | AnyPath) -> tuple[object, ...]:
+    if isinstance(path, RemotePath):
+        return (path.stat().version,)
+    # ctime also shows the edits that keep or restore a file's mtime.
+    found = os.stat(path)
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class TextSource:
     data_dir: Path
     tmp_dir: Path
     parses_special_tokens: bool = False
+    # A --data_dir in an object store. Tokens are mapped into memory, so `data_dir` has copies.
+    bucket: RemotePath | None = None
 
     @property
     def kind(self) -> Kind:
@@ -54,15 +65,13 @@ class TextSource:
     def stamp(self) -> str | None:
         """Changes when the samples may have. None if the files are gone but a copy was prepared."""
         try:
-            files = [(path, os.stat(path)) for path in self.problem.source_files()]
+            states = [(path, *_state(path)) for path in self.problem.source_files()]
         except (MissingFilesError, FileNotFoundError) as error:
             if any(self.folder.glob("tokens-*/index.json")):
                 return None
             if isinstance(error, MissingFilesError):
                 raise
             raise MeshformerError(f"{self.name} needs {error.filename}, which is gone.") from error
-        # ctime also shows the edits that keep or restore a file's mtime.
-        states = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in files]
         return digest(self.problem.revision(), states)
 
     def generate(self) -> None:
@@ -96,6 +105,15 @@ class TextSource:
                         f"cannot write {self.folder}: {error.strerror}. Choose another --data_dir."
                     ) from error
             yield self.folder
+
+    def make_once(self, folder: Path, write: Callable[[Path], object]) -> None:
+        """Within `up_to_date_folder`. What any machine has made of this text is fetched instead."""
+        if not self.bucket:
+            return make_once(folder, write)
+        stamp = read_json(self.folder / _STAMP_FILE, FORMAT_VERSION)["stamp"]
+        return make_shared(
+            folder, write, self.bucket / self.folder.name / f"{folder.name}-{stamp[:12]}"
+        )
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         for number, sample in self._samples():

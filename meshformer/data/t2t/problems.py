@@ -1,6 +1,7 @@
 """Tensor2Tensor's text problems, its own and its users', run by the real package."""
 
 import contextlib
+import glob
 import inspect
 import logging
 import random
@@ -12,9 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from meshformer.config.errors import MeshformerError, suggestion
+from meshformer.config.files import AnyPath
 from meshformer.config.registry import PROBLEMS
 from meshformer.data.problem import DatasetSplit, Ids
-from meshformer.data.store.cache import locked
+from meshformer.data.store.cache import locked, mirror, mirror_of
 from meshformer.data.t2t import shim as t2t_shim
 from meshformer.data.t2t.records import Records
 from meshformer.data.t2t.vocabulary import from_encoder
@@ -145,14 +147,17 @@ def _import_built_in(name: str) -> None:
                 ) from error
 
 
-def find_problem(name: str, data_dir: Path) -> Records:
+def find_problem(name: str, data_dir: AnyPath) -> Records:
     """A problem that we do not register: Tensor2Tensor's, or else just its records."""
-    records = Records(name, data_dir)
+    folder = data_dir if isinstance(data_dir, Path) else mirror_of(data_dir)
+    records = Records(name, folder)
     if records.base_name not in registered_names():
         _import_built_in(records.base_name)
     if records.base_name in registered_names():
-        return T2TProblem(name, data_dir)
-    if records.source_files():
+        records = T2TProblem(name, folder)
+    if not isinstance(data_dir, Path):
+        mirror(data_dir, [f"{glob.escape(records.file_name)}-*-of-*", "vocab*", "*.subwords"])
+    if isinstance(records, T2TProblem) or records.source_files():
         return records
     hint = suggestion(name, [*PROBLEMS.names(), *registered_names()], "meshformer list")
     if not t2t_shim.folder():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import AnyPath, as_path
 from meshformer.data.t2t import shim as t2t_shim
 from meshformer.data.vocabularies.base import ByteVocabulary, Vocabulary
 
@@ -25,9 +26,9 @@ class SubwordVocabulary(Vocabulary):
         self.size = len(content.removesuffix(b"\n").split(b"\n"))
 
     @classmethod
-    def from_path(cls, path: str | Path) -> "SubwordVocabulary":
+    def from_path(cls, path: str | AnyPath) -> "SubwordVocabulary":
         try:
-            content = Path(path).read_bytes()
+            content = as_path(path).read_bytes()
             content.decode()
         except (OSError, UnicodeError) as error:
             raise MeshformerError(f"cannot read the vocabulary {path}: {error}.") from error
@@ -54,7 +55,7 @@ class SubwordVocabulary(Vocabulary):
         return self._encoder.decode([int(i) for i in ids if len(_RESERVED) <= i < self.size])
 
     @classmethod
-    def restore(cls, settings: dict[str, Any], folder: Path) -> "SubwordVocabulary":
+    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "SubwordVocabulary":
         return cls((folder / f"vocabulary.{cls.kind}").read_bytes())
 
     def _files(self) -> dict[str, bytes]:
@@ -82,7 +83,7 @@ class WordVocabulary(SubwordVocabulary):
             ) from None
 
     @classmethod
-    def restore(cls, settings: dict[str, Any], folder: Path) -> "WordVocabulary":
+    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "WordVocabulary":
         return cls((folder / f"vocabulary.{cls.kind}").read_bytes(), settings["unknown"])
 
     def _settings(self) -> dict[str, Any]:
@@ -101,7 +102,7 @@ def from_encoder(encoder: Any, unknown: str | None) -> Vocabulary:
         )
     with tempfile.TemporaryDirectory() as scratch:
         encoder.store_to_file(path := f"{scratch}/vocabulary")
-        content = Path(path).read_bytes()
+        content = as_path(path).read_bytes()
     if kind is encoders.TokenTextEncoder:
         return WordVocabulary(content, unknown)
     return SubwordVocabulary(content)

@@ -7,12 +7,11 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from meshformer.config.files import write_atomically, write_json
+from meshformer.config.files import AnyPath, as_path, write_atomically, write_json
 from meshformer.config.problem_hparams import ProblemHParams
 
 FILE_NAME = "vocabulary.json"
@@ -123,8 +122,8 @@ class Vocabulary(ABC):
         adds_start = self.prefix is None or self.prefix[:1] == (self.start_id,)
         return ids | {"end_ids": list(self.end_ids), "adds_start": adds_start}
 
-    def save(self, folder: str | Path) -> None:
-        folder = Path(folder)
+    def save(self, folder: str | AnyPath) -> None:
+        folder = as_path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self._files().items():
             write_atomically(folder / name, content)
@@ -134,7 +133,7 @@ class Vocabulary(ABC):
 
     @classmethod
     @abstractmethod
-    def restore(cls, settings: dict[str, Any], folder: Path) -> "Vocabulary":
+    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "Vocabulary":
         """The vocabulary that `save` wrote to `folder`."""
 
     def _settings(self) -> dict[str, Any]:
@@ -161,7 +160,7 @@ class ByteVocabulary(Vocabulary):
         return values.decode(errors="replace")
 
     @classmethod
-    def restore(cls, settings: dict[str, Any], folder: Path) -> "ByteVocabulary":
+    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "ByteVocabulary":
         return cls()
 
 
@@ -201,7 +200,7 @@ class CharVocabulary(Vocabulary):
         return "".join(self._spellings[i] for i in ids if 0 <= i < self.size)
 
     @classmethod
-    def restore(cls, settings: dict[str, Any], folder: Path) -> "CharVocabulary":
+    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "CharVocabulary":
         return cls(settings["characters"])
 
     def _settings(self) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """Vocabularies by what --vocab says, and by the kind that a folder records."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json
+from meshformer.config.files import AnyPath, as_path, read_json
 from meshformer.config.problem_hparams import MAX_VOCAB_SIZE
 from meshformer.data.readers.hub import HUB_NAME
 from meshformer.data.t2t.vocabulary import SubwordVocabulary, WordVocabulary
@@ -40,7 +38,7 @@ def is_learned(spec: str) -> bool:
 
 
 def is_path(spec: str) -> bool:
-    return spec != "bytes" and not is_learned(spec) and os.path.exists(spec)
+    return spec != "bytes" and not is_learned(spec) and as_path(spec).exists()
 
 
 def check_vocabulary_spec(spec: str) -> None:
@@ -74,9 +72,9 @@ def make_vocabulary(spec: str, examples: Iterable[Sequence[str]] = ()) -> Vocabu
     return TokenizerVocabulary.from_hub(spec)
 
 
-def load_vocabulary(folder: str | Path) -> Vocabulary | None:
+def load_vocabulary(folder: str | AnyPath) -> Vocabulary | None:
     """The vocabulary that was saved in a folder, or None if it holds none."""
-    path = Path(folder, FILE_NAME)
+    path = as_path(folder) / FILE_NAME
     if not path.is_file():
         return None
     settings = read_json(path, FORMAT_VERSION)

@@ -3,10 +3,9 @@
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from meshformer.config.files import read_json
+from meshformer.config.files import AnyPath, read_json
 from meshformer.data.readers.lines import read_text
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ class SpecialIds:
 
     def __init__(
         self,
-        folder: Path,
+        folder: AnyPath,
         tokenizer: "Tokenizer | None",
         size: int,
         defaults: Mapping[str, Any] | None = None,

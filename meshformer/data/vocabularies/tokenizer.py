@@ -7,12 +7,12 @@ import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
+from meshformer.config.files import AnyPath, as_path
 from meshformer.data.readers.hub import naming_hub_failures, split_revision
 from meshformer.data.vocabularies import special_ids
 from meshformer.data.vocabularies.base import Piece, Vocabulary, joined
@@ -114,9 +114,10 @@ class TokenizerVocabulary(Vocabulary):
         return cls(tokenizer.to_str(), start_id=0, eos_id=1, pad_id=0)
 
     @classmethod
-    def from_path(cls, path: str | Path, name: str | None = None) -> "TokenizerVocabulary":
+    def from_path(cls, path: str | AnyPath, name: str | None = None) -> "TokenizerVocabulary":
         """A tokenizer.json or its folder. The special ids come from the files there."""
-        path = Path(path, TOKENIZER_FILE) if Path(path).is_dir() else Path(path)
+        path = as_path(path)
+        path = path / TOKENIZER_FILE if path.is_dir() else path
         definition, tokenizer = read_tokenizer(path)
         found = special_ids.SpecialIds(path.parent, tokenizer, tokenizer.get_vocab_size())
         found.warn_of_contradictions(name or str(path.parent))
@@ -262,7 +263,7 @@ class TokenizerVocabulary(Vocabulary):
         return [text[start:end] for i, (start, end) in spans if i == self.unknown_id]
 
     @classmethod
-    def restore(cls, settings: dict[str, Any], folder: Path) -> "TokenizerVocabulary":
+    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "TokenizerVocabulary":
         return cls._rebuilt((folder / TOKENIZER_FILE).read_text("utf-8"), settings)
 
     def _settings(self) -> dict[str, Any]:
@@ -272,7 +273,7 @@ class TokenizerVocabulary(Vocabulary):
         return {TOKENIZER_FILE: self.definition.encode()}
 
 
-def read_tokenizer(path: Path) -> tuple[str, "Tokenizer"]:
+def read_tokenizer(path: AnyPath) -> tuple[str, "Tokenizer"]:
     try:
         definition = path.read_text("utf-8-sig")
         return definition, _parse(definition)

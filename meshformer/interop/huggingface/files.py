@@ -11,8 +11,9 @@ import ml_dtypes  # noqa: F401  NumPy learns of bfloat16 from it.
 import numpy as np
 import safetensors
 
+from meshformer.checkpoint.tensor_files import TensorFiles
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json
+from meshformer.config.files import AnyPath, read_json
 from meshformer.config.mesh import Region
 from meshformer.data.readers.hub import HUB_NAME, naming_hub_failures, split_revision
 from meshformer.data.vocabularies import special_ids
@@ -35,7 +36,7 @@ _COMPANIONS = [
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
-def is_model_folder(folder: Path) -> bool:
+def is_model_folder(folder: AnyPath) -> bool:
     return any((folder / name).is_file() for name in (CONFIG_FILE, ADAPTER_CONFIG))
 
 
@@ -64,24 +65,17 @@ def fetch(name: str) -> Path:
     return download(*_COMPANIONS, WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors")
 
 
-def companions(folder: Path) -> dict[str, bytes]:
-    paths = (path for pattern in _COMPANIONS for path in sorted(folder.glob(pattern)))
+def companions(folder: AnyPath) -> dict[str, bytes]:
+    paths: Iterator[Any] = (
+        path for pattern in _COMPANIONS for path in sorted(folder.glob(pattern))
+    )
     try:
         return {x.relative_to(folder).as_posix(): x.read_bytes() for x in paths if x.is_file()}
     except OSError as error:
         raise MeshformerError(f"cannot read {error.filename}: {error.strerror}.") from error
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            yield file
-    except (OSError, safetensors.SafetensorError) as error:
-        raise MeshformerError(f"cannot read {path}: {error}. Download it again.") from error
-
-
-def _weight_files(folder: Path) -> list[Path]:
+def _weight_files(folder: AnyPath) -> list[AnyPath]:
     if (folder / WEIGHTS_FILE).is_file():
         return [folder / WEIGHTS_FILE]
     if not (folder / INDEX_FILE).is_file():
@@ -100,17 +94,26 @@ def _weight_files(folder: Path) -> list[Path]:
 class Tensors:
     """The tensors of a file or a model's folder, of which any region is read on demand."""
 
-    def __init__(self, place: Path) -> None:
+    def __init__(self, place: AnyPath) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.metadata: dict[str, str] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._places: dict[str, tuple[AnyPath, str]] = {}
+        self._files = TensorFiles()
         for path in _weight_files(place) if place.is_dir() else [place]:
-            with _opened(path) as file:
+            with self._opened(path) as file:
                 self.metadata |= file.metadata() or {}
                 for name in file.keys():  # noqa: SIM118
                     header = file.get_slice(name)
                     self.shapes[name] = tuple(header.get_shape())
                     self._places[name] = path, header.get_dtype()
+
+    @contextlib.contextmanager
+    def _opened(self, path: AnyPath) -> Iterator[Any]:
+        try:
+            with self._files.open(path) as file:
+                yield file
+        except (OSError, safetensors.SafetensorError) as error:
+            raise MeshformerError(f"cannot read {path}: {error}. Download it again.") from error
 
     def dtype(self, name: str) -> str:
         if (stored := self._places[name][1]) not in _FLOATS:
@@ -119,7 +122,7 @@ class Tensors:
 
     def read(self, name: str, region: Region) -> np.ndarray:
         self.dtype(name)
-        with _opened(self._places[name][0]) as file:
+        with self._opened(self._places[name][0]) as file:
             return file.get_slice(name)[region]
 
 

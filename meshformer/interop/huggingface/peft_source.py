@@ -3,10 +3,9 @@
 import json
 import math
 from collections.abc import Iterable
-from pathlib import Path
 
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import local_path, read_json
+from meshformer.config.files import AnyPath, as_path, read_json
 from meshformer.config.fine_tuning import PROJECTIONS
 from meshformer.data.vocabularies.tokenizer import TOKENIZER_FILE
 from meshformer.interop.huggingface.adapters import PEFT_PREFIX, adapter_mappings
@@ -41,10 +40,10 @@ def _check(config: Config, name: str) -> None:
             )
 
 
-def _base(config: Config, name: str) -> tuple[Path, str]:
+def _base(config: Config, name: str) -> tuple[AnyPath, str]:
     base = str(config.get("base_model_name_or_path") or "")
-    if base and (local_path(base) / CONFIG_FILE).is_file():
-        return local_path(base), base
+    if base and (as_path(base) / CONFIG_FILE).is_file():
+        return as_path(base), base
     if not is_hub_name(base):
         raise MeshformerError(
             f"{name} is an adapter for {base!r}, which is no folder here and no hub name with its "
@@ -55,7 +54,7 @@ def _base(config: Config, name: str) -> tuple[Path, str]:
 
 
 class PeftSource(HuggingFaceSource):
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: AnyPath, name: str) -> None:
         _check(config := read_json(folder / ADAPTER_CONFIG), name)
         if not (folder / ADAPTER_FILE).is_file():
             raise MeshformerError(f"{name} has no {ADAPTER_FILE}. Other formats can run code.")

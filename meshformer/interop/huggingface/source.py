@@ -4,7 +4,6 @@ import functools
 import logging
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from meshformer.checkpoint.origin import Origin
 from meshformer.checkpoint.run_folder import RunSettings
 from meshformer.checkpoint.snapshot import Shapes, Snapshot, check_shapes
 from meshformer.config.errors import MeshformerError
-from meshformer.config.files import read_json
+from meshformer.config.files import AnyPath, read_json
 from meshformer.config.fine_tuning import is_head
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import Region
@@ -65,7 +64,7 @@ FINE_TUNING = {
 
 
 def _ids_and_vocabulary(
-    folder: Path, name: str, config: Config, has_encoder: bool
+    folder: AnyPath, name: str, config: Config, has_encoder: bool
 ) -> tuple[dict[str, Any], TokenizerVocabulary | None]:
     """The fields of `ProblemHParams` that name special ids, and the tokenizer if there is one."""
     path, size = folder / TOKENIZER_FILE, config["vocab_size"]
@@ -90,7 +89,7 @@ def _ids_and_vocabulary(
 class HuggingFaceSource(ForeignSource):
     """`tokenizer` is another folder whose tokenizer takes the place of the model's own."""
 
-    def __init__(self, folder: Path, name: str, tokenizer: Path | None = None) -> None:
+    def __init__(self, folder: AnyPath, name: str, tokenizer: AnyPath | None = None) -> None:
         self.name = name
         self._family, given = family, given = family_in(read_json(folder / CONFIG_FILE))
         hparams = HParams().update(**FINE_TUNING | family.read(given))

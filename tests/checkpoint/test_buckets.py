@@ -1,0 +1,241 @@
+"""Runs, models and data in an object store: a real S3 server's process, on loopback."""
+
+import contextlib
+import gzip
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+import uuid
+
+import fsspec
+import numpy as np
+import pyarrow.parquet
+import pytest
+
+import meshformer as mf
+from meshformer.checkpoint import Slice, UnreadableCheckpointError, open_store, write_part
+from meshformer.config.files import as_path, upload
+from meshformer.data import DataSpec, prepare
+from meshformer.data.readers.files import find_files
+from meshformer.interop.huggingface.files import Tensors
+from tests.helpers import ENVIRONMENT, LM, ROOT, T2T, assert_identical, metrics, tiny_trainer
+from tests.processes import Process, is_running, training_flags, without
+
+VALUE = np.arange(24, dtype=np.float32).reshape(6, 4)
+ROWS = [(slice(0, 3), slice(0, 4)), (slice(3, 6), slice(0, 4))]
+
+
+class Server:
+    def __init__(self, folder, port):
+        self.folder = folder
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_MAX_ATTEMPTS": "2",
+        }
+
+    @contextlib.contextmanager
+    def fault(self, kind, pattern):
+        (self.folder / "stalled").unlink(missing_ok=True)
+        (self.folder / kind).write_text(pattern)
+        try:
+            yield (self.folder / "stalled").exists
+        finally:
+            (self.folder / kind).unlink()
+
+    def requests(self, pattern):
+        """Those since the last call."""
+        lines = (self.folder / "log").read_text().splitlines()
+        (self.folder / "log").write_text("")
+        return [line for line in lines if re.search(pattern, line)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s3")
+    command = [sys.executable, "-m", "tests.s3_server", folder]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, env=ENVIRONMENT) as process,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        try:
+            server = Server(folder, int(process.stdout.readline()))
+            for name, value in server.environment.items():
+                patch.setenv(name, value)
+            fsspec.get_filesystem_class("s3").clear_instance_cache()
+            fsspec.filesystem("s3").mkdir("bucket")
+            yield server
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def place(server):
+    (server.folder / "log").write_text("")
+    return as_path(f"s3://bucket/{uuid.uuid4().hex[:8]}")
+
+
+def save(store, step, value=VALUE):
+    for worker, region in enumerate(ROWS):
+        write_part(store.partial_folder(step), worker, [Slice("w", (6, 4), region, value[region])])
+    store.commit(step, {"roles": {}}, workers=2)
+
+
+def names(folder):
+    return [re.sub("-[0-9a-f]{8}(?=.safe)", "", str(x.relative_to(folder))) for x in folder.below()]
+
+
+def test_only_the_index_commits_and_a_step_is_replaced_whole(server, place):
+    store = open_store(place / "checkpoints")
+    save(store, 1)
+    for step in (1, 2):
+        with server.fault("fail", "PUT .*index.json"), pytest.raises(mf.MeshformerError):
+            save(store, step, -VALUE)
+    assert store.steps() == [1]
+    assert_identical(store.open(1).read("w"), VALUE)
+
+    save(store, 1, 2 * VALUE)
+    store.clean_up()
+    assert_identical(store.open(1).read("w"), 2 * VALUE)
+    files = ["index.json", "worker-00000-00000.safetensors", "worker-00001-00000.safetensors"]
+    assert names(store.root) == [f"step-00000001/{name}" for name in files]
+    save(store, 3)
+    store.prune(1)
+    assert names(store.root) == [f"step-00000003/{name}" for name in files]
+
+
+def test_passing_errors_are_retried_and_a_reader_moves_only_its_slices(server, place):
+    store = open_store(place / "checkpoints")
+    with server.fault("fail_once", "(PUT .*index|GET .*00001-00000)"):
+        save(store, 1)
+        assert len(server.requests("PUT .*index")) == 2
+        assert_identical(store.open(1).read("w", ROWS[1]), VALUE[3:])
+    reads = server.requests("GET .*safetensors")
+    assert reads and all(re.search(r"worker-00001.* bytes=\d+-\d+", line) for line in reads)
+
+
+def test_a_store_that_fails_is_not_taken_for_an_empty_or_a_damaged_one(server, place):
+    store = open_store(place / "checkpoints")
+    save(store, 1)
+    checkpoint = store.open(1)
+    with server.fault("fail", "step-"):
+        for action in (store.steps, lambda: checkpoint.read("w")):
+            with pytest.raises(UnreadableCheckpointError, match="No checkpoint was changed"):
+                action()
+
+    file = store.folder(1).glob("*.safetensors")[0]
+    file.write_bytes(file.read_bytes()[:-4])
+    with pytest.raises(mf.MeshformerError, match="is damaged"):
+        store.open(1).read("w")
+    store.set_aside(1)
+    store.clean_up()
+    assert store.steps() == [] and file.exists()
+
+
+def test_a_trainer_whose_run_was_taken_over_commits_nothing(place):
+    store = open_store(place / "checkpoints")
+    store.take_over()
+    save(store, 1)
+    (place / ".lock").write_bytes(b"a later trainer")
+    with pytest.raises(mf.MeshformerError, match="another trainer has started"):
+        save(store, 2)
+    assert store.steps() == [1]
+
+
+def test_two_workers_killed_in_a_save_resume_to_the_same_run(server, place, cli, tmp_path):
+    flags = [*training_flags(tmp_path), "--local_eval_frequency=2", "--train_steps=6"]
+    run, whole = place / "run", tmp_path / "whole"
+    with (
+        server.fault("stall", "PUT .*step-00000004/worker-00001") as is_stalled,
+        Process([*flags, f"--output_dir={run}", "--workers=2"], server.environment) as process,
+    ):
+        process.wait_until(is_stalled)
+        workers = process.children()
+        process.popen.send_signal(signal.SIGKILL)
+        process.finish(-signal.SIGKILL)
+        deadline = time.monotonic() + 30
+        while any(map(is_running, workers)):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert "Resuming from step 2" in cli(*flags, f"--output_dir={run}").err
+    cli(*flags, f"--output_dir={whole}")
+    assert_identical(mf.load(str(run)).get_weights(), mf.load(whole).get_weights())
+    (run / "metrics.jsonl").download(tmp_path / "metrics.jsonl")
+    assert metrics(tmp_path, "train") == pytest.approx(metrics(whole, "train"), rel=1e-6)
+    assert run.glob("train/events.out.tfevents.*") and (run / "run.yaml").is_file()
+
+
+def test_a_model_is_adapted_and_exported_from_bucket_to_bucket(server, place, cli, tmp_path):
+    model = ROOT / "tests" / "data" / "tokenizers" / "two_end_ids"
+    upload(model, place / "base")
+    (place / "text.txt").write_bytes(b"a b c d " * 100)
+    flags = [
+        f"--warm_start_from={place}/base",
+        f"--train_data={place}/text.txt",
+        "--schedule=train",
+    ]
+    flags += ["--hparams=lora_rank=2,max_length=8,batch_size=2", "--local_eval_frequency=1"]
+    cli("train", *flags, f"--output_dir={place}/run", "--train_steps=2")
+    assert len(place.glob("run/checkpoints/frozen-*")) == 1
+    server.requests("")
+    for folder in (place / "out", tmp_path / "out"):
+        cli("export", f"--output_dir={place}/run", f"--export_dir={folder}", "--format=huggingface")
+    assert server.requests("PUT")[-1].endswith("/out/config.json all")
+    there, here = Tensors(place / "out"), Tensors(tmp_path / "out")
+    assert there.shapes == here.shapes
+    for name, shape in here.shapes.items():
+        region = tuple(slice(size // 2, size) for size in shape)
+        assert_identical(there.read(name, region), here.read(name, region))
+    assert (
+        "is not empty"
+        in cli("export", f"--output_dir={place}/run", f"--export_dir={place}/out", status=2).err
+    )
+
+
+def test_data_is_read_from_a_bucket_and_prepared_once_for_all_machines(
+    place, tmp_path, monkeypatch, caplog
+):
+    rows = [{"text": f"the document of number {number}"} for number in range(40)]
+    (folder := tmp_path / "data" / "tables").mkdir(parents=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "a.parquet")
+    (folder / "README.md").write_text("No example.")
+    (folder / "../b.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    upload(folder.parent, place)
+
+    def prepared(root, **flags):
+        files = (f"{root}/tables", f"{root}/*.jsonl.gz")
+        return prepare(
+            DataSpec(train_data=files, data_weights="1,1", vocab="chars", **flags), False
+        )
+
+    expected, flags = prepared(folder.parent).fingerprint, {"data_dir": f"{place}/prepared"}
+    for machine in ("first", "second"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+        caplog.clear()
+        with caplog.at_level("INFO", "meshformer"):
+            assert prepared(place, **flags).fingerprint == expected
+        assert ("Tokenising" in caplog.text) == (machine == "first")
+    (place / "b.jsonl.gz").write_bytes(gzip.compress(b'{"text": "another one"}\n' * 40))
+    assert prepared(place, **flags).fingerprint != expected
+    with pytest.raises(mf.MeshformerError, match=f"there is no file {place}/c"):
+        find_files(f"{place}/c*")
+
+
+def test_tensor2tensors_records_are_read_from_a_bucket(place):
+    upload(folder := T2T / "t2t_run" / "data_dir", place)
+    specs = (DataSpec("numbers_to_words", data_dir=str(x)) for x in (place, folder))
+    there, here = (prepare(spec, True).fingerprint for spec in specs)
+    assert there == here
+
+
+def test_a_missing_bucket_and_a_missing_client_are_named(server, tmp_path):
+    with pytest.raises(mf.MeshformerError, match="cannot write to s3://none/run: No such"):
+        tiny_trainer(**LM).save("s3://none/run")
+    with Process(["eval", "--output_dir=gs://none/run"], without(tmp_path, "gcsfs")) as process:
+        assert "pip install '.[gcs]'" in process.finish(2).err
