@@ -130,16 +130,26 @@ def call_in_graph(function: Any, arguments: Sequence[tf.Tensor]) -> Any:
 
 
 def inner_graph(op: tf.Operation) -> tf.Graph | None:
-    """The function that an op of `call_in_graph` calls, or the body of a loop."""
-    name = op.get_attr("body").name if op.type in ("While", "StatelessWhile") else op.type
-    function = op.graph._get_function(name)
+    """The function that an op calls, or the body of a loop."""
+    attribute = "body" if is_loop(op) else "f" if op.type.endswith("PartitionedCall") else None
+    function = op.graph._get_function(op.get_attr(attribute).name if attribute else op.type)
     return function and function.graph
 
 
-def expect_turns(result: tf.Tensor, turns: float) -> None:
-    """Notes how often the loop that gave `result` usually turns, for counting its FLOPs."""
+def is_loop(op: tf.Operation) -> bool:
+    return op.type in ("While", "StatelessWhile")
+
+
+def expect_turns(result: tf.Tensor, turns: float, idle: int = 0) -> None:
+    """Notes how often the loop that gave `result` turns, and how often to no purpose."""
     op = result.op
-    (op.inputs[0].op if op.type == "Identity" else op).expected_turns = turns
+    (op.inputs[0].op if op.type == "Identity" else op).expected_turns = turns, idle
+
+
+def turns_of(op: tf.Operation) -> tuple[float, int]:
+    """As noted or, where they are known, the most that a loop takes. Else one."""
+    most = tf.get_static_value(op.inputs[1]) if is_loop(op) else 1
+    return getattr(op, "expected_turns", (max(1, int(most or 1)), 0))
 
 
 def describe_handle(handle: tf.Tensor, shape: Sequence[int], dtype: tf.DType) -> None:

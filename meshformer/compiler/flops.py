@@ -3,7 +3,7 @@
 import math
 import re
 
-from meshformer.compat import inner_graph, tf
+from meshformer.compat import inner_graph, tf, turns_of
 
 _TRANSPOSES_FIRST = {"MatMul": "transpose_a", "BatchMatMulV2": "adj_x", "BatchMatMulV3": "adj_x"}
 
@@ -13,7 +13,7 @@ def elements(x: tf.Tensor) -> int:
 
 
 def flops_of(op: tf.Operation) -> int:
-    """Those of products. A loop counts once, unless its most or its usual turns are known."""
+    """Those of products. A pipeline's idle ticks do not count."""
     if op.type in _TRANSPOSES_FIRST:
         depth = op.inputs[0].shape[-2 if op.get_attr(_TRANSPOSES_FIRST[op.type]) else -1] or 0
         return 2 * depth * elements(op.outputs[0])
@@ -24,8 +24,8 @@ def flops_of(op: tf.Operation) -> int:
         return 2 * depth * elements(op.outputs[0])
     if not (inner := inner_graph(op)):
         return 0
-    turns = tf.get_static_value(op.inputs[1]) if op.type.endswith("While") else 1
-    return round(getattr(op, "expected_turns", max(1, int(turns or 1))) * graph_flops(inner))
+    turns, idle = turns_of(op)
+    return round((turns - idle) * graph_flops(inner))
 
 
 def graph_flops(graph: tf.Graph) -> int:

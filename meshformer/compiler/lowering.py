@@ -65,7 +65,7 @@ def _function(step: StepGraph, target: Target, keys: CollectiveKeys) -> Program:
     handles = [tf.TensorSpec([], tf.resource)] * (len(arrays) * copies)
     function = tf1.wrap_function(program, [_DEVICE, *tensor_specs(step.signature), *handles])
     impl, names = made[0]
-    flops = (graph_flops(function.graph) + impl.loop_flops) * step.mesh.size // copies
+    flops = graph_flops(function.graph) * step.mesh.size // copies
     saves_memory = bool(step.mesh.storage) or any(map(is_recomputable, step.graph.operations))
     return Program(
         function, step.signature, step.variables, names, [], flops, impl.traffic, saves_memory
@@ -82,7 +82,7 @@ def _stablehlo(step: StepGraph, target: Target) -> Program:
         impl = XlaMesh(step.mesh, target, cells, device)
         outputs = _outputs(step, list(arguments), impl)
         updated = {name: c.value for name, c in cells.items() if c.value is not given[name]}
-        flops = (graph_flops(tf1.get_default_graph()) + impl.loop_flops) * step.mesh.size
+        flops = graph_flops(tf1.get_default_graph()) * step.mesh.size
         made.append((impl, list(outputs), list(updated), flops))
         return [*outputs.values(), *updated.values()]
 

@@ -1,7 +1,7 @@
 """Lowers a loop whose blocks lie on different devices, as MaxText and Praxis run a pipeline.
 
-At each tick every stage runs one of its blocks on one microbatch, and passes the result on round a
-ring. The backward pass takes the same ticks in reverse.
+At each tick every stage runs one group of its blocks on one microbatch, and passes the result on
+round a ring. The backward pass takes the same ticks in reverse.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from meshformer.compat import mtf, tf
 from meshformer.compiler.loops import Loop, Users, block_of, lower_all, reduced
 from meshformer.compiler.meshes.base import Block
-from meshformer.compiler.meshes.single_program import Term, own
+from meshformer.compiler.meshes.single_program import Laps, Term, own
 from meshformer.ops.base import Devices, LaidOut
 from meshformer.ops.loop import (
     Microbatches,
@@ -22,7 +22,7 @@ from meshformer.ops.loop import (
 
 
 class Work(NamedTuple):
-    """What a stage does at a tick. An idle one runs some block too, and nothing comes of it."""
+    """What a stage does at a tick. An idle one runs some group too, and nothing comes of it."""
 
     round: Any
     microbatch: Any
@@ -75,7 +75,7 @@ def _over_stages(on: Devices, x: LaidOut, tensor: mtf.Tensor, axis: int) -> Laid
 
 
 class Pipeline(Loop):
-    """Activations are kept for each tick. What is read outside all loops is summed for each block
+    """Activations are kept for each turn. What is read outside all loops is summed for each block
     over the microbatches, and an all-reduce that is pending is taken once, of that sum."""
 
     def __init__(self, operations: list[mtf.Operation], users: Users, tapes: Tapes) -> None:
@@ -84,7 +84,7 @@ class Pipeline(Loop):
         self._taped = [x for x, readers in self._kept.items() if readers & tapes.inside]
         self._by_block = [x for x, readers in self._kept.items() if readers - tapes.inside]
         dim = microbatch_of(self._begin.inputs[0])
-        self.schedule = Schedule(blocks.stages, blocks.rounds, dim.size if dim else 1)
+        self.schedule = Schedule(blocks.stages, blocks.held // blocks.depth, dim.size if dim else 1)
 
     def lower(self, lowering: mtf.Lowering) -> None:
         begin, tensors, schedule = self._begin, lowering.tensors, self.schedule
@@ -94,32 +94,37 @@ class Pipeline(Loop):
         outer = {x: reduced(tensors[x]) for x in self._outer if x not in tapes}
         stage, stride = own(impl.laid_out_pcoord(axis)), -1 if begin.reverse else 1
 
-        def turn(tick: tf.Tensor, inbox: LaidOut) -> tuple[LaidOut, list, list[Term]]:
-            work = schedule.at(tick, stage)
-            impl.block = Block(work.round, work.is_active)
+        def turn(index: tf.Tensor, carry: list[LaidOut]) -> tuple[list, list, list[Term]]:
+            work, within = schedule.at(index // depth, stage), index % depth
+            impl.block = block = Block(work.round * depth + within, work.is_active)
             for x in self._outer:
-                value, index = outer.get(x), work.round * stages + stage
+                value, entry = outer.get(x), (work.round * stages + stage) * depth + within
                 if x in tapes:
-                    value, index = tapes[x], tick
+                    value, entry = tapes[x], index
                 elif isinstance(value, Microbatches):
-                    index = work.microbatch
-                tensors[x] = block_of(impl, value, index)
-            tensors[begin.output] = on.map(impl.take, inbox, work.microbatch)
+                    entry = work.microbatch
+                tensors[x] = block_of(impl, value, entry)
+            tensors[begin.output], inbox = carry
             lower_all(self._body, lowering)
-            sources = [(place - stride) % stages for place in range(stages)]
-            received = impl.receive(tensors[self._end.inputs[0]], axis, sources)
-            sent = schedule.at(tick, (stage - stride) % stages)
-            inbox = on.map(delivered, inbox, received, sent)
-            return inbox, [tensors[x] for x in self._taped], self._terms(tensors, work)
+            taped, terms = [tensors[x] for x in self._taped], self._terms(tensors, work, block)
+            return [tensors[self._end.inputs[0]], inbox], taped, terms
 
-        def delivered(inbox: tf.Tensor, x: tf.Tensor, sent: Work) -> tf.Tensor:
+        def next_input(inbox: LaidOut, tick: tf.Tensor | int) -> list[LaidOut]:
+            return [on.map(impl.take, inbox, schedule.at(tick, stage).microbatch), inbox]
+
+        def pass_on(tick: tf.Tensor, carry: list[LaidOut]) -> list[LaidOut]:
+            sources = [(place - stride) % stages for place in range(stages)]
+            x, inbox = own(impl.receive(carry[0], axis, sources)), own(carry[1])
+            sent = schedule.at(tick, (stage - stride) % stages)
             x = tf.where(sent.is_active, x, impl.take(inbox, sent.microbatch))
-            return impl.put(inbox, sent.microbatch, x)
+            return next_input(on.map(impl.put, inbox, sent.microbatch, x), tick + stride)
 
         # Each microbatch's next input. Those of the stage that begins end as the results.
         inbox = all_microbatches(on, outer[begin.inputs[0]], begin.inputs[0])
-        inbox, taped, sums = impl.scan(
-            schedule.ticks, turn, inbox, True, begin.reverse, schedule.idle
+        first, depth = next_input(inbox, (schedule.ticks - 1) * begin.reverse), begin.blocks.depth
+        laps = Laps(depth, pass_on, schedule.idle)
+        (_, inbox), taped, sums = impl.scan(
+            schedule.ticks * depth, turn, first, True, begin.reverse, laps
         )
         is_first = tf.equal(stage, (stages - 1) * begin.reverse)
         results = on.map(lambda x: tf.where(is_first, x, tf.zeros([], x.dtype)), inbox)
@@ -133,10 +138,12 @@ class Pipeline(Loop):
             )
         tensors.update(zip(self._by_block, map(Stacked, sums[len(self._sums) :]), strict=True))
 
-    def _terms(self, tensors: dict[mtf.Tensor, LaidOut], work: Work) -> list[Term]:
+    def _terms(self, tensors: dict[mtf.Tensor, LaidOut], work: Work, block: Block) -> list[Term]:
         apart = work.microbatch, self.schedule.microbatches
         sums = [
             Term(tensors[op.inputs[0]], *apart * isinstance(op, SumByMicrobatch))
             for op in self._sums
         ]
-        return sums + [Term(tensors[x], work.round, self.schedule.rounds) for x in self._by_block]
+        return sums + [
+            Term(tensors[x], block.position, self._begin.blocks.held) for x in self._by_block
+        ]

@@ -75,10 +75,10 @@ def _specs(variable: mtf.Variable, role: Role, mesh: MeshSpec) -> Iterator[Varia
         own: Any = initializer
         if hasattr(own, "name"):
             own = dataclasses.replace(own, name=blocks.names(own.name)[index])
-        position, stage = divmod(index, blocks.stages)
+        stage, position = blocks.place(index)
         if blocks.stages > 1:
             partition = dataclasses.replace(partition, stage=stage)
-        stack = Stack(variable.name, position, blocks.rounds)
+        stack = Stack(variable.name, position, blocks.held)
         own_owner = owner and blocks.names(owner)[index]
         yield VariableSpec(name, role, partition, dtype, own, own_owner, stack)
 

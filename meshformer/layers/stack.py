@@ -79,7 +79,7 @@ def _pipeline(layer_types: list[str], stages: int, rounds: int) -> Repeats:
             f"a pipeline of {asked} needs {wanted} equal groups of layers, and the {stack}'s "
             f"{len(layers)} layers are not that.\n{remedy}"
         )
-    return Repeats(0, len(layers) // wanted, wanted)
+    return Repeats(0, len(layers) // counts[-1], counts[-1])
 
 
 def _loop_of(layer_types: list[str], state: GraphState) -> Repeats | None:
@@ -181,7 +181,8 @@ def layer_stack(x: mtf.Tensor, layer_types: list[str], context: Context) -> mtf.
         if repeats and count:
             starts = range(index, index + count, repeats.period)
             groups = tuple(tuple(scopes[i : i + repeats.period]) for i in starts)
-            blocks = Blocks(groups, state.stages)
+            depth = len(groups) // (state.stages * state.rounds) if state.stages > 1 else 1
+            blocks = Blocks(groups, state.stages, depth)
             x = _loop(x, blocks, layers[index : index + repeats.period], norm, context)
         else:
             x = _residual(x, scopes[index], layers[index], norm, context)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from meshformer.compat import expect_turns, mtf, tf
+from meshformer.compat import expect_turns, mtf, tf, tf2xla
 from meshformer.ops.activation import activated, apply_activation
 from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
@@ -29,19 +29,43 @@ class Tiles(NamedTuple):
 class _Tile(NamedTuple):
     number: tf.Tensor
     expert: tf.Tensor
-    # A row that only fills the tile has the first token and choice, and a gate of zero.
+    # A row that only fills the tile reads the last token with a gate of zero, and adds its results
+    # to a spare token and choice after the last.
+    sources: tf.Tensor
     tokens: tf.Tensor
     choices: tf.Tensor
     gates: tf.Tensor
-    is_real: tf.Tensor
 
 
 def _rows(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [-1, x.shape[-1]])
 
 
-def _added(total: tf.Tensor, places: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_add(total, tf.reshape(places, [-1, 1]), to_float32(x))
+class _Buffers:
+    """Sums and stacks of which a loop changes a few rows at a time, and must not copy the rest."""
+
+    def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
+        return tf.zeros(shape, dtype)
+
+    def add(self, total: tf.Tensor, rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        return tf.tensor_scatter_nd_add(total, rows[:, None], to_float32(x))
+
+    def add_one(self, total: tf.Tensor, index: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        x = total[index] + tf.cast(x, total.dtype)
+        return tf2xla().dynamic_update_slice(total, x[None], tf.stack([index, 0, 0]))
+
+
+class _InPlaceBuffers(_Buffers):
+    """TensorFlow's own scatter copies its whole input on a CPU."""
+
+    def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
+        return tf.raw_ops.Empty(shape=list(shape), dtype=dtype, init=True)
+
+    def add(self, total: tf.Tensor, rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.InplaceAdd(x=total, i=rows, v=tf.cast(x, total.dtype))
+
+    def add_one(self, total: tf.Tensor, index: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        return self.add(total, index[None], x[None])
 
 
 @fused
@@ -70,6 +94,7 @@ class _Kernel:
     activation: str
     tile_rows: tuple[int, int]
     keeps: bool
+    buffers: _Buffers
 
     @property
     def tile(self) -> int:
@@ -100,13 +125,14 @@ class _Kernel:
         return Tiles(ends[-1], owners, tf.reshape(choices - 1, [-1, self.tile]))
 
     def _loop(self, tiles: Tiles, gates: tf.Tensor, turn: Callable[..., Any], *sums: Any) -> Any:
-        gates = tf.reshape(gates, [-1])
+        gates = tf.concat([tf.reshape(gates, [-1]), [0.0]], 0)
+        all_choices = tf.where(tiles.choices < 0, self.tokens * self.each, tiles.choices)
 
         def body(number: tf.Tensor, sums: Any) -> Any:
-            choices = tiles.choices[number]
-            is_real, choices = to_float32(choices >= 0), tf.maximum(choices, 0)
-            own = choices // self.each, choices, tf.gather(gates, choices) * is_real, is_real
-            return number + 1, turn(_Tile(number, tiles.experts[number], *own), *sums)
+            choices = all_choices[number]
+            tokens = choices // self.each
+            rows = tf.minimum(tokens, self.tokens - 1), tokens, choices, tf.gather(gates, choices)
+            return number + 1, turn(_Tile(number, tiles.experts[number], *rows), *sums)
 
         end, sums = tf.while_loop(
             lambda number, _: number < tiles.used, body, (0, sums), parallel_iterations=1
@@ -122,18 +148,20 @@ class _Kernel:
         rows, (down, *ups) = _rows(x), self._by_expert(kernels)
 
         def turn(tile: _Tile, y: tf.Tensor, *kept: tf.Tensor) -> Any:
-            inputs, place = tf.gather(rows, tile.tokens), tf.reshape(tile.number, [1, 1])
+            inputs = tf.gather(rows, tile.sources)
             linear = [tf.matmul(inputs, up[tile.expert]) for up in ups]
             outputs = tf.matmul(activated(self.activation, *linear), down[tile.expert])
-            return _added(y, tile.tokens, _gated(outputs, tile.gates)), *(
-                tf.tensor_scatter_nd_update(stack, place, part[None])
-                for stack, part in zip(kept, linear, strict=False)
+            y, pairs = (
+                buffers.add(y, tile.tokens, _gated(outputs, tile.gates)),
+                zip(kept, linear, strict=False),
             )
+            return y, *(buffers.add_one(stack, tile.number, part) for stack, part in pairs)
 
-        shape = [self.most_tiles, self.tile, down.shape[1]]
-        kept = [tf.zeros(shape, x.dtype) for _ in ups if self.keeps]
-        y, *kept = self._loop(tiles, gates, turn, tf.zeros(rows.shape), *kept)
-        return tf.reshape(y, x.shape), *kept
+        buffers, shape = self.buffers, [self.most_tiles, self.tile, down.shape[1]]
+        kept = [buffers.zeros(shape, x.dtype) for _ in ups if self.keeps]
+        y = buffers.zeros([self.tokens + 1, x.shape[-1]])
+        y, *kept = self._loop(tiles, gates, turn, y, *kept)
+        return tf.reshape(y[:-1], x.shape), *kept
 
     def backward(
         self,
@@ -148,7 +176,7 @@ class _Kernel:
         rows, drows, (down, *ups) = _rows(x), _rows(dy), self._by_expert(kernels)
 
         def turn(tile: _Tile, dx: tf.Tensor, dgates: tf.Tensor, *dkernels: tf.Tensor) -> Any:
-            given, doutputs = (tf.gather(source, tile.tokens) for source in (rows, drows))
+            given, doutputs = (tf.gather(source, tile.sources) for source in (rows, drows))
             own = [up[tile.expert] for up in ups]
             linear = [stack[tile.number] for stack in kept] or [tf.matmul(given, w) for w in own]
             dhidden = tf.matmul(doutputs, down[tile.expert], transpose_b=True)
@@ -156,17 +184,22 @@ class _Kernel:
             parts = [tf.matmul(d, w, transpose_b=True) for d, w in zip(dlinear, own, strict=True)]
             factors = [(hidden, doutputs), *((given, part) for part in dlinear)]
             return (
-                _added(dx, tile.tokens, tf.add_n(parts)),
-                _added(dgates, tile.choices, dgate * tile.is_real),
+                buffers.add(dx, tile.tokens, tf.add_n(parts)),
+                buffers.add(dgates, tile.choices, dgate),
                 *(
-                    _added(total, tile.expert, tf.matmul(a, b, transpose_a=True)[None])
+                    buffers.add_one(total, tile.expert, tf.matmul(a, b, transpose_a=True))
                     for total, (a, b) in zip(dkernels, factors, strict=False)
                 ),
             )
 
-        shapes = [rows.shape, [self.tokens * self.each], down.shape, *(up.shape for up in ups)]
-        sums = self._loop(tiles, gates, turn, *map(tf.zeros, shapes[:count]))
-        return tuple(tf.reshape(d, like.shape) for d, like in zip(sums, inputs, strict=False))
+        buffers, spare = (
+            self.buffers,
+            [[self.tokens + 1, x.shape[-1]], [self.tokens * self.each + 1]],
+        )
+        shapes = [*spare, down.shape, *(up.shape for up in ups)][:count]
+        dx, dgates, *dkernels = self._loop(tiles, gates, turn, *map(buffers.zeros, shapes))
+        grads = dx[:-1], dgates[:-1], *dkernels
+        return tuple(tf.reshape(d, like.shape) for d, like in zip(grads, inputs, strict=False))
 
 
 def _is_trained(x: mtf.Tensor) -> bool:
@@ -232,7 +265,8 @@ class _Grouped(Op):
         is_read = self._reader is not None and self._reader.inputs[0].operation is self
         # Split experts keep no products: room for the worst case would grow with the mesh.
         keeps = is_read and held == experts
-        return _Kernel(tokens, each, experts, held, self._activation, rows, keeps)
+        buffers = _Buffers() if on.target.mesh_impl == "xla" else _InPlaceBuffers()
+        return _Kernel(tokens, each, experts, held, self._activation, rows, keeps, buffers)
 
     def lower(self, lowering: mtf.Lowering) -> None:
         on = Devices(lowering.mesh_impl(self))

@@ -26,19 +26,25 @@ from meshformer.ops.reshaping import unstack
 class Blocks:
     """The variable scopes of the layers of each block, such as (("att_0", "drd_1"), ...).
 
-    They are dealt out in turn to a pipeline's `stages`.
+    They are dealt out to a pipeline's `stages` in turn, `depth` at a time.
     """
 
     scopes: tuple[tuple[str, ...], ...]
     stages: int = 1
+    depth: int = 1
 
     def __len__(self) -> int:
         return len(self.scopes)
 
     @property
-    def rounds(self) -> int:
+    def held(self) -> int:
         """How many of them each device holds."""
         return len(self) // self.stages
+
+    def place(self, index: int) -> tuple[int, int]:
+        """A block's stage, and its position among those of that stage."""
+        lap, stage = divmod(index // self.depth, self.stages)
+        return stage, lap * self.depth + index % self.depth
 
     def stage_axis(self, on: Devices) -> int | None:
         return on.axis(mtf.Dimension(LAYERS_DIM, self.stages)) if self.stages > 1 else None
@@ -164,7 +170,7 @@ class _Joined(Border):
 
         def among_zeros(own: tf.Tensor, stage: tf.Tensor) -> tf.Tensor:
             is_own = tf.equal(tf.range(stages), stage)[:, None]
-            own = tf.reshape(own, [self.blocks.rounds, 1, -1])
+            own = tf.reshape(own, [self.blocks.held // self.blocks.depth, 1, -1])
             return tf.reshape(tf.where(is_own, own, tf.zeros_like(own)), shape)
 
         stage = on.impl.laid_out_pcoord(axis)

@@ -101,7 +101,7 @@ def test_experts_and_a_split_length_keep_the_losses_and_each_layers_metrics(impl
 
 @pytest.mark.parametrize("impl", IMPLS)
 def test_adapters_train_and_decode_over_rounds(impl):
-    values = lm(*["att"] * 4, lora_rank=2, lora_dropout=0.2, optimizer="SGD")
+    values = lm(*["att"] * 8, lora_rank=2, lora_dropout=0.2, optimizer="SGD")
     rounds = {"num_microbatches": 4, "pipeline_rounds": 2}
     trainer, plain = (
         tiny_trainer("s:2", "layers:s", impl, **values, **rounds),

@@ -185,8 +185,6 @@ class SlicedMesh(mtf.MeshImpl):
         self.step_seed: tf.Tensor = None
         self._draws = 0
         self.block: Block | None = None
-        # Those in loops, which the graph's own count leaves out.
-        self.loop_flops = 0
 
     def take(self, stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
         """One entry along the first axis of a slice."""

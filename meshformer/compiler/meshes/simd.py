@@ -106,15 +106,23 @@ class SimdMesh(SingleProgramMesh):
             return stack.write(index, x)
         return tf.tensor_scatter_nd_update(stack, tf.reshape(index, [1, 1]), x[None])
 
-    def _zeros(self, count: int, like: tf.Tensor) -> tf.TensorArray:
+    def _stack(self, count: int, like: tf.Tensor) -> tf.TensorArray:
         return tf.TensorArray(like.dtype, count, element_shape=like.shape, clear_after_read=False)
 
-    def _dense(self, stack: tf.TensorArray) -> tf.Tensor:
-        return stack.stack()
+    def _sums(self, count: int, like: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.Empty(shape=[count, *like.shape], dtype=like.dtype, init=True)
+
+    def _added(self, sums: tf.Tensor, index: tf.Tensor, y: tf.Tensor, counts: Any) -> tf.Tensor:
+        rows = 1 if counts is None else tf.cast(counts, tf.int32)
+        return tf.raw_ops.InplaceAdd(x=sums, i=index[None][:rows], v=y[None][:rows])
 
     def _in_order(self, results: Any) -> Any:
-        with tf.control_dependencies(serialize(tf1.get_default_graph(), tf.nest.flatten(results))):
-            return tf.nest.map_structure(tf.identity, results)
+        def is_tensor(x: Any) -> bool:
+            return isinstance(x, tf.Tensor)
+
+        ends = serialize(tf1.get_default_graph(), list(filter(is_tensor, tf.nest.flatten(results))))
+        with tf.control_dependencies(ends):
+            return tf.nest.map_structure(lambda x: tf.identity(x) if is_tensor(x) else x, results)
 
     def _first_key(self, *how: Hashable) -> int:
         return self._keys.groups(grouping(self.spec, self.target, *how), self.size)

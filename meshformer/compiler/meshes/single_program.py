@@ -1,16 +1,16 @@
 """What the SIMD and XLA meshes share: one trace for all devices, and loops in it."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from meshformer.compat import mtf, tf
-from meshformer.compiler.flops import graph_flops
+from meshformer.compat import expect_turns, mtf, tf
 from meshformer.compiler.meshes.base import Block, LaidOutTensor, SlicedMesh
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import Devices, LaidOut
-from meshformer.ops.fusion import fused
 from meshformer.program import Target
 
 
@@ -44,10 +44,15 @@ def packed(like: Any, tensors: Sequence[tf.Tensor]) -> Any:
     return tf.nest.map_structure(lambda x: x and LaidOutTensor([next(given)]), like)
 
 
-@fused
-def _added_if(total: tf.Tensor, term: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-    # Not a product with zero: what an idle turn computes need not be finite.
-    return tf.where(counts, total + term, total)
+class Laps(NamedTuple):
+    """Groups a loop's turns by `length`. After each lap, `carry = between(lap, carry)`.
+
+    In `idle` of the laps, the turns make their block inactive, and add nothing to the sums.
+    """
+
+    length: int
+    between: Callable[[tf.Tensor, Any], Any]
+    idle: int
 
 
 class SingleProgramMesh(SlicedMesh):
@@ -100,12 +105,19 @@ class SingleProgramMesh(SlicedMesh):
         """The stack with `x` as one entry."""
         raise NotImplementedError
 
-    def _zeros(self, count: int, like: tf.Tensor) -> Any:
-        """A stack that a loop can change an entry of without copying the rest."""
+    def _stack(self, count: int, like: tf.Tensor) -> Any:
+        """One that a loop can `put` an entry into without copying the rest."""
         return tf.zeros([count, *like.shape], like.dtype)
 
-    def _dense(self, stack: Any) -> tf.Tensor:
-        return stack
+    def _sums(self, count: int, like: tf.Tensor) -> tf.Tensor:
+        return tf.zeros([count, *like.shape], like.dtype)
+
+    def _added(self, sums: tf.Tensor, index: tf.Tensor, y: tf.Tensor, counts: Any) -> tf.Tensor:
+        # Not a product with zero: what an idle turn computes need not be finite.
+        before = self.take(sums, index)
+        return self.put(
+            sums, index, before + y if counts is None else tf.where(counts, before + y, before)
+        )
 
     def _in_order(self, results: Any) -> Any:
         """The results of a loop's body, whose operations run in turn where that is ours to say."""
@@ -118,20 +130,17 @@ class SingleProgramMesh(SlicedMesh):
         carry: Any,
         over_blocks: bool = False,
         reverse: bool = False,
-        idle: int = 0,
+        laps: Laps | None = None,
     ) -> tuple[Any, Any, list[LaidOut]]:
         """A loop of `carry, x, terms = turn(index, carry)`, which is traced once.
 
         Gives the last `carry`, the `x` of all turns for `take`, and the sums of the terms. The
         first two may be nests of laid-out tensors. If `over_blocks`, a variable in `turn` is that
-        of the block `index`, unless `turn` sets `block` itself. It may so make `idle` of the turns
-        inactive, and those add nothing.
+        of the block `index`, unless `turn` sets `block` itself.
         """
         cells = [cell for cell in self.cells.values() if cell.is_stack and over_blocks]
         stacks, written = [cell.value for cell in cells], list[int]()
-        outer_traffic, outer_flops, outer_block = self.traffic, self.loop_flops, self.block
-        self.traffic, self.loop_flops = [], 0
-        nests: list[Any] = []
+        outer_block, nests = self.block, list[Any]()
 
         def traced(index: tf.Tensor, given: list[tf.Tensor], values: list[tf.Tensor]) -> Any:
             for cell, value in zip(cells, values, strict=True):
@@ -141,45 +150,43 @@ class SingleProgramMesh(SlicedMesh):
             written[:] = [i for i, cell in enumerate(cells) if cell.value is not values[i]]
             # A pending all-reduce is taken once, of the sum.
             addends = flat([getattr(y.value, "laid_out_input", y.value) for y in terms])
-            counts = [self.block.is_active] if self.block and idle else []
-            places = [y.index for y in terms if y.count > 1]
+            counts = [self.block.is_active] if self.block and laps else []
+            places = [tf.constant(0) if y.index is None else y.index for y in terms]
             changed = [cells[i].value for i in written]
             return self._in_order((flat(after), flat(x), addends, counts, places, changed))
 
         # Traced ahead of the loop, whose variables depend on what it gives and assigns to.
         first = flat(carry)
-        function = tf.function(traced, autograph=False).get_concrete_function(
-            tf.constant(0), first, stacks
-        )
-        self.traffic, self.block = outer_traffic + count * self.traffic, outer_block
-        inner_flops = self.loop_flops + graph_flops(function.graph)
-        self.loop_flops = outer_flops + (count - idle) * inner_flops
-        terms: Sequence[Term] = nests[2]
+        with self._repeating(count):
+            function = tf.function(traced, autograph=False).get_concrete_function(
+                tf.constant(0), first, stacks
+            )
+        self.block, terms = outer_block, nests[2]
 
-        def body(step: tf.Tensor, given: list, xs: list, sums: list, changed: list) -> Any:
+        def one_turn(step: tf.Tensor, given: list, xs: list, sums: list, changed: list) -> Any:
             index = count - 1 - step if reverse else step
             newest = dict(enumerate(stacks)) | dict(zip(written, changed, strict=True))
             given, x, ys, counts, places, changed = function(index, given, list(newest.values()))
             xs = [self.put(stack, index, part) for stack, part in zip(xs, x, strict=True)]
-            add, places = _added_if if counts else tf.add, iter(places)
+            add = functools.partial(self._added, counts=next(iter(counts), None))
+            return given, xs, list(map(add, sums, places, ys)), changed
 
-            def added(term: Term, total: Any, y: tf.Tensor) -> Any:
-                if term.count == 1:
-                    return add(total, y, *counts)
-                place = next(places)
-                return self.put(total, place, add(self.take(total, place), y, *counts))
-
-            return step + 1, given, xs, list(map(added, terms, sums, ys)), changed
+        def one_lap(lap: tf.Tensor, *state: list) -> Any:
+            assert laps
+            given, *rest = _counted(
+                laps.length, lambda i, *xs: one_turn(lap * laps.length + i, *xs), state
+            )
+            with self._repeating(count // laps.length):
+                lap = count // laps.length - 1 - lap if reverse else lap
+                return self._in_order((flat(laps.between(lap, packed(carry, given))), *rest))
 
         _, xs, ys, *_ = function.structured_outputs
-        sums = [
-            self._zeros(term.count, y) if term.count > 1 else tf.zeros(y.shape, y.dtype)
-            for term, y in zip(terms, ys, strict=True)
-        ]
-        xs = [self._zeros(count, x) for x in xs]
-        start = tf.constant(0), first, xs, sums, [stacks[i] for i in written]
-        _, last, xs, sums, changed = tf.while_loop(
-            lambda step, *_: step < count, body, start, parallel_iterations=1
+        sums = [self._sums(term.count, y) for term, y in zip(terms, ys, strict=True)]
+        start = first, [self._stack(count, x) for x in xs], sums, [stacks[i] for i in written]
+        last, xs, sums, changed = (
+            _counted(count // laps.length, one_lap, start, laps.idle)
+            if laps
+            else _counted(count, one_turn, start)
         )
 
         newest = dict(enumerate(stacks)) | dict(zip(written, changed, strict=True))
@@ -187,7 +194,24 @@ class SingleProgramMesh(SlicedMesh):
             cell.value = value
         return packed(carry, last), packed(nests[1], xs), list(map(self._total, terms, sums))
 
-    def _total(self, term: Term, total: Any) -> LaidOut:
-        if term.index is not None:
-            total = self._dense(total) if term.count > 1 else total[None]
-        return Devices(self).pending(LaidOutTensor([total]), getattr(term.value, "mesh_axes", ()))
+    @contextlib.contextmanager
+    def _repeating(self, count: int) -> Iterator[None]:
+        before, self.traffic = self.traffic, []
+        yield
+        self.traffic = before + count * self.traffic
+
+    def _total(self, term: Term, sums: tf.Tensor) -> LaidOut:
+        total = LaidOutTensor([tf.squeeze(sums, 0) if term.index is None else sums])
+        return Devices(self).pending(total, getattr(term.value, "mesh_axes", ()))
+
+
+def _counted(count: int, body: Callable[..., Any], state: Sequence[Any], idle: int = 0) -> Any:
+    """`state = body(step, *state)`, `count` times."""
+    end, *state = tf.while_loop(
+        lambda step, *_: step < count,
+        lambda step, *state: (step + 1, *body(step, *state)),
+        (tf.constant(0), *state),
+        parallel_iterations=1,
+    )
+    expect_turns(end, count, idle)
+    return state

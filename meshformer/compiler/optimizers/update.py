@@ -98,4 +98,4 @@ def _block_by_block(
         apply([dataclasses.replace(p, grad=grad) for p, grad in zip(stacks, grads, strict=True)])
         return (), (), ()
 
-    on.impl.scan(blocks.rounds, turn, (), over_blocks=True)
+    on.impl.scan(blocks.held, turn, (), over_blocks=True)
