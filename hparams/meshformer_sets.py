@@ -71,6 +71,21 @@ def _translation(blocks: int, batch_size: int, max_length: int) -> dict[str, Any
     }
 
 
+def _llama(blocks: int, batch_size: int, max_length: int, **mesh: Any) -> dict[str, Any]:
+    """Llama 3's shapes. Weights and optimizer state are stored split over the batch's axis."""
+    return {
+        **_language_model(blocks, batch_size, max_length),
+        **_HALF_PRECISION,
+        "num_memory_heads": 8,
+        "rope_theta": 500000.0,
+        "norm_epsilon": 1e-5,
+        "optimizer_adam_beta2": 0.95,
+        "shared_embedding_and_softmax_weights": False,
+        "storage_layout": "d_model:batch",
+        **mesh,
+    }
+
+
 _TINY = _size(128, 384, 4, rate=3e-3, steps=2000)
 _HALF_PRECISION = {"activation_dtype": "bfloat16"}
 
@@ -95,6 +110,20 @@ register_family(
             **_size(768, 2048, 12, rate=6e-4, steps=20000),
             **_HALF_PRECISION,
             "num_memory_heads": 4,
+        },
+        # For 8, 64 and 512 GPUs of 80 GB.
+        "llama_1b": {
+            **_llama(16, 128, 4096, mesh_shape="batch:8", num_microbatches=4),
+            **_size(2048, 8192, 32, rate=4e-4, steps=50000),
+            "shared_embedding_and_softmax_weights": True,
+        },
+        "llama_8b": {
+            **_llama(32, 256, 8192, mesh_shape="batch:64", recompute_grads=True),
+            **_size(4096, 14336, 32, rate=3e-4, steps=100000),
+        },
+        "llama_70b": {
+            **_llama(80, 512, 8192, mesh_shape="batch:512", recompute_grads=True),
+            **_size(8192, 28672, 64, rate=1.5e-4, steps=350000),
         },
         "translate_tiny": _translation(2, 32, 64) | _TINY | {"learning_rate_constant": 2e-3},
         "translate_base": {

@@ -1,12 +1,13 @@
 """The fastest rate of matrix products that devices reach, in FLOP/s."""
 
+import re
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from meshformer import process
-from meshformer.backends import cluster_spec
+from meshformer.backends.cluster_spec import cluster_spec
 from meshformer.program import Backend
 
 # The makers' dense TFLOP/s in half precision and in float32, by part of a device's name. The
@@ -19,8 +20,7 @@ _TERAFLOPS = {
     "H200": (989, 67),
     "GB200": (2500, 80),
     "B200": (2250, 75),
-    "A100-": (312, 19.5),
-    "A100 ": (312, 19.5),
+    "A100": (312, 19.5),
     "L40S": (362, 91.6),
     "L40": (181, 90.5),
     "L4": (121, 30.3),
@@ -32,9 +32,15 @@ _TERAFLOPS = {
 _cpu_peaks: dict[type[Backend], float] = {}
 
 
+def maker_name(device_kind: str) -> str | None:
+    """`L4` is no `L40`, and an `H100 PCIe` is slower than an `H100`."""
+    found = (name for name in _TERAFLOPS if re.search(rf"{name}(?!\d)", device_kind))
+    return next(found, None)
+
+
 def accelerator_peak(device_kind: str, dtype: str) -> float | None:
     """Of one device. None for one that is unknown."""
-    rates = next((x for name, x in _TERAFLOPS.items() if name in device_kind), None)
+    rates = _TERAFLOPS.get(maker_name(device_kind) or "")
     return rates and 1e12 * rates[dtype == "float32"]
 
 

@@ -23,7 +23,7 @@ from meshformer.config.units import in_bytes
 @click.option(
     "--topology",
     metavar="NAME",
-    help="Have the TPU's compiler judge the training step for a slice such as v5e:4x4.",
+    help="Have XLA judge the training step for devices that you lack, as v5e:4x4 or h100:64.",
 )
 @overrides_flag(
     "--decode_hparams",
@@ -49,8 +49,8 @@ def _described(report: dict[str, Any]) -> str:
     if "topology" in report:
         verdict = "accepts" if report["accepted"] else "refuses"
         lines.append(
-            f"The TPU's compiler {verdict} the training step for {report['topology']} "
-            f"({report['devices']} x {report['device_kind']})."
+            f"The {report['platform'].upper()}'s compiler {verdict} the training step for "
+            f"{report['topology']} ({report['devices']} x {report['device_kind']})."
         )
         memory = (
             f"  {kind:12} {in_bytes(size)}" for kind, size in report.get("memory", {}).items()

@@ -10,9 +10,11 @@ from meshformer.config.hparams import HParams, get_hparams
 from meshformer.config.problem_hparams import ProblemHParams
 
 
-def model_flags(vocab_size: int) -> Callable[[Any], Any]:
+def model_flags(vocab_size: int, needs_set: bool = True) -> Callable[[Any], Any]:
     return combined(
-        click.option("--hparams_set", required=True, metavar="NAME", help="See `meshformer list`."),
+        click.option(
+            "--hparams_set", required=needs_set, metavar="NAME", help="See `meshformer list`."
+        ),
         hparams_flag,
         click.option(
             "--model", default="mtf_transformer", metavar="NAME", help="A registered model."
@@ -28,7 +30,10 @@ def model_flags(vocab_size: int) -> Callable[[Any], Any]:
 
 
 def described(hparams_set: str, overrides: str, vocab_size: int | None, default: int) -> HParams:
-    hparams = get_hparams(hparams_set, overrides)
+    return with_vocabulary(get_hparams(hparams_set, overrides), vocab_size, default)
+
+
+def with_vocabulary(hparams: HParams, vocab_size: int | None, default: int) -> HParams:
     if vocab_size is not None or not hparams.problem_hparams:
         sides = ["targets"] if hparams.transformer_type == "decoder" else ["inputs", "targets"]
         size = default if vocab_size is None else vocab_size

@@ -1,5 +1,7 @@
 """Lowers a step's graph to a program. Nothing is allocated or run."""
 
+import dataclasses
+
 from meshformer.compat import describe_handle, eagerly, mtf, tf, tf1
 from meshformer.compiler.flops import graph_flops
 from meshformer.compiler.generation import nest_generation
@@ -24,6 +26,14 @@ def lower(step: StepGraph, target: Target, keys: CollectiveKeys | None = None) -
         if target.mesh_impl == "xla":
             return _stablehlo(step, target)
         return _function(step, target, keys or CollectiveKeys())
+
+
+def trace(step: StepGraph, target: Target) -> Program:
+    """To be looked at and not run: on any mesh, its `code` is a TensorFlow function."""
+    with eagerly():
+        if target.mesh_impl == "xla":
+            return _stablehlo(step, target, converts=False)
+        return _function(step, target, CollectiveKeys())
 
 
 def _outputs(step: StepGraph, given: list[tf.Tensor], impl: SlicedMesh) -> dict[str, tf.Tensor]:
@@ -72,7 +82,7 @@ def _function(step: StepGraph, target: Target, keys: CollectiveKeys) -> Program:
     )
 
 
-def _stablehlo(step: StepGraph, target: Target) -> Program:
+def _stablehlo(step: StepGraph, target: Target, converts: bool = True) -> Program:
     arrays = by_array(step.variables.values())
     made: list[tuple[XlaMesh, list[str], list[str], int]] = []
 
@@ -88,13 +98,17 @@ def _stablehlo(step: StepGraph, target: Target) -> Program:
 
     state = [tf.TensorSpec(spec.shard_shape, tf.as_dtype(spec.dtype)) for spec in arrays.values()]
     function = tf.function(program, jit_compile=True, autograph=False)
-    generate = function.experimental_get_compiler_ir(_DEVICE, *tensor_specs(step.signature), *state)
+    arguments = _DEVICE, *tensor_specs(step.signature), *state
+    code = function.get_concrete_function(*arguments)
+    impl, outputs, updated, flops = made[0]
+    traced = Program(code, step.signature, step.variables, outputs, updated, flops, impl.traffic)
+    if not converts:
+        return traced
     try:
-        text = generate(stage="stablehlo")
+        text = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
     except (ValueError, tf.errors.OpError) as error:
         raise MeshformerError(
             f"XLA cannot compile this model: {str(error).strip().splitlines()[0]}\n"
             "Use operations that it has, or set mesh_impl=simd."
         ) from error
-    impl, outputs, updated, flops = made[0]
-    return Program(text, step.signature, step.variables, outputs, updated, flops, impl.traffic)
+    return dataclasses.replace(traced, code=text)

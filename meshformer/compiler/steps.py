@@ -60,6 +60,7 @@ class StepBuilder:
     def __init__(self, hparams: HParams, model_class: type[MtfModel], target: Target) -> None:
         self.hparams, self._model_class, self._target = hparams, model_class, target
         self._is_xla = target.mesh_impl == "xla"
+        self.most_unrolled = _MOST_UNROLLED_ON_A_GPU if target.platform == "gpu" else 1
         self._caches: dict[CacheShape, CacheEntries] = {}
         # Known once a graph with a loss has been built.
         self.loss_form = LossForm.MASKED
@@ -72,11 +73,7 @@ class StepBuilder:
         if not (self._is_xla and hparams.scan_layers) or tells_blocks_apart(hparams):
             return math.inf
         keeps_little = hparams.recompute_grads or hparams.storage_layout
-        return (
-            _MOST_UNROLLED_ON_A_GPU + 1
-            if self._target.platform == "gpu" and not keeps_little
-            else 2
-        )
+        return 2 if keeps_little else self.most_unrolled + 1
 
     def build(self, step: Step) -> Build:
         method = getattr(self, step.kind)

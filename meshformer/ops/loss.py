@@ -72,7 +72,7 @@ def _combine(parts: tf.Tensor, settings: _Settings) -> tuple[tf.Tensor, ...]:
 @fused
 def _logits_gradient(
     logits: tf.Tensor | None,
-    exponentials: tf.Tensor,
+    exponentials: tf.Tensor | None,
     statistics: tf.Tensor,
     log_z: tf.Tensor,
     targets: tf.Tensor,
@@ -164,7 +164,7 @@ class _SoftmaxLoss(Op):
             best += best_ids
             if self._gradients:
                 # Beyond a cache, writing them in float32 costs more than taking them again.
-                kept = logits if on.target.platform != "cpu" else None, exponentials
+                kept = (None, exponentials) if on.target.platform == "cpu" else (logits, None)
                 dlogits = on.map(
                     _logits_gradient, *kept, own, log_z, wanted, weight, ids, settings, dtype
                 )

@@ -9,6 +9,7 @@ from meshformer.config.hparams import HParams
 from meshformer.config.mesh import MeshSpec
 from meshformer.config.units import in_bytes, in_seconds
 from meshformer.models.base import MtfModel
+from meshformer.ops.loop import loops_of
 from meshformer.planning.cost_model import Term
 from meshformer.planning.costs import make_plan
 from meshformer.planning.hardware import at_hand, profile
@@ -23,8 +24,8 @@ _SCRATCH = 4
 
 def _remedy(devices: int) -> str:
     return (
-        f"`meshformer plan --devices={devices}` also tries storage_layout, num_microbatches and "
-        "recompute_grads."
+        f"`meshformer plan --devices={devices}` also tries other meshes, storage_layout, "
+        "num_microbatches and recompute_grads."
     )
 
 
@@ -53,7 +54,9 @@ def choose_layout(
 def tensor_bytes(step: StepGraph) -> float:
     """What one device would hold if it kept every tensor of a step."""
     tensors = (x for op in step.graph.operations for x in op.outputs)
-    return sum(Term(tuple(x.shape.dims)).elements(step.mesh) * x.dtype.size for x in tensors)
+    sizes = {x: Term(tuple(x.shape.dims)).elements(step.mesh) * x.dtype.size for x in tensors}
+    turns = {op: len(loop[0].blocks) for loop in loops_of(step.graph.operations) for op in loop}
+    return sum(size * turns.get(x.operation, 1) for x, size in sizes.items())
 
 
 def warn_if_too_large(compiler: Compiler) -> None:
@@ -62,7 +65,7 @@ def warn_if_too_large(compiler: Compiler) -> None:
     memory = memory_at_hand(devices)
     if step is None or _SCRATCH * tensor_bytes(step) <= memory:
         return
-    hardware = at_hand(devices).overridden(memory=memory)
+    hardware = at_hand(devices, quietly=True).overridden(memory=memory)
     plan = make_plan(compiler.hparams, compiler.model_class, hardware)
     if plan.missing:
         log.warning(f"this run may not fit in memory. {plan.shortfall()}\n{_remedy(devices)}")

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,17 +16,22 @@ from meshformer.compiler.schedule import needed
 from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
-from meshformer.config.mesh import MeshSpec, Partition
+from meshformer.config.mesh import LAYERS_DIM, MeshSpec, Partition, parse_layout
 from meshformer.config.modes import ModeKeys
 from meshformer.config.units import in_bytes
 from meshformer.models.base import MtfModel
-from meshformer.planning.hardware import Hardware, total
-from meshformer.planning.memory import Memory, family, memory_of
+from meshformer.ops.loop import loops_of
+from meshformer.planning.hardware import Hardware
+from meshformer.planning.memory import OVERHEAD, Memory, family, memory_of
 from meshformer.planning.op_trace import OpTrace
-from meshformer.program import Batch, Role, Step, Target, Transfer, VariableSpec
+from meshformer.planning.simulation import Simulation
+from meshformer.program import Batch, Role, Target, Transfer, VariableSpec
 
 # How many shapes of weights, and of activations, a plan shows.
 MAIN_TENSORS = 4
+# How much of the collectives that may run beside products does so.
+_OVERLAP = 0.9
+_TOKEN_DIMS = ("batch", "outer_batch", "inner_batch", "length")
 
 
 class Choice(NamedTuple):
@@ -36,18 +42,22 @@ class Choice(NamedTuple):
     storage_layout: str = ""
     num_microbatches: int = 1
     recompute_grads: bool = False
+    pipeline_rounds: int = 1
 
     @classmethod
     def of(cls, hparams: HParams) -> "Choice":
-        return cls(*(getattr(hparams, name) for name in cls._fields))
+        return cls(*(getattr(hparams.builtin, name) for name in cls._fields))
 
     def applied(self, hparams: HParams) -> HParams:
-        return hparams.copy().update(**self._asdict())
+        values = {n: x for n, x in self._asdict().items() if n not in hparams.shadowed}
+        return hparams.copy().update(**values)
 
     def __str__(self) -> str:
         """As `--hparams` takes it."""
         values = {name: str(x).replace(",", ";") for name, x in self._asdict().items()}
         values["recompute_grads"] = values["recompute_grads"].lower()
+        if LAYERS_DIM not in dict(parse_layout(self.layout)):
+            del values["pipeline_rounds"]
         return ",".join(f"{name}={value}" for name, value in values.items())
 
 
@@ -84,6 +94,12 @@ class Plan:
     collectives: list[Collectives]
     compute_seconds: float
     tensors: dict[str, Partition]
+    # Of the collectives' seconds, those that pass beside the products.
+    hidden_seconds: float = 0.0
+    # In a step, for a model of tokens.
+    tokens: int | None = None
+    is_half: bool = False
+    mesh_impl: str = "simd"
 
     @property
     def transfer_seconds(self) -> float:
@@ -91,8 +107,17 @@ class Plan:
 
     @property
     def seconds(self) -> float:
-        """A device waits for each collective, so nothing overlaps."""
-        return self.compute_seconds + self.transfer_seconds
+        return self.compute_seconds + self.transfer_seconds - self.hidden_seconds
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens and self.tokens / self.seconds
+
+    @property
+    def share_of_peak(self) -> float:
+        """That of the products which are neither repeated nor recomputed."""
+        flops, peak = self.flops, self.mesh.size * self.hardware.peak(self.is_half)
+        return (flops.total - flops.repeated - flops.recomputed) / self.seconds / peak
 
     @property
     def missing(self) -> int:
@@ -112,6 +137,7 @@ class Plan:
         return {
             "hparams": str(self.choice),
             **self.choice._asdict(),
+            "mesh_impl": self.mesh_impl,
             "devices": self.mesh.size,
             "hardware": dataclasses.asdict(self.hardware),
             "parameters": self.parameters,
@@ -127,7 +153,10 @@ class Plan:
                 "step": self.seconds,
                 "compute": self.compute_seconds,
                 "collectives": self.transfer_seconds,
+                "overlapped": self.hidden_seconds,
             },
+            "tokens_per_second": self.tokens_per_second,
+            "share_of_peak": self.share_of_peak,
             "tensors": [
                 {"name": name, "dims": dict(x.dims), "axes": x.axes, "slice": x.slice_shape}
                 for name, x in self.tensors.items()
@@ -173,42 +202,75 @@ def parts(mesh: MeshSpec, dims: list[mtf.Dimension]) -> int:
     return math.prod(mesh.axes[axis] for axis in {mesh.layout.get(d.name) for d in dims} if axis)
 
 
+def compiler_for(hparams: HParams, model_class: type[MtfModel], hardware: Hardware) -> Compiler:
+    """For the program that would run there. Under XLA, equal blocks are costed once, as a loop."""
+    is_remote = MeshSpec.parse(hparams.mesh_shape, "").size > hardware.devices_per_host
+    is_xla = hparams.mesh_impl in (["xla"] if hardware.platform == "cpu" else ["xla", "auto"])
+    mesh_impl = "xla" if is_xla else "simd"
+    compiler = Compiler(hparams, model_class, Target(mesh_impl, hardware.platform, is_remote))
+    compiler.builder.most_unrolled = 1
+    return compiler
+
+
+def hidden_seconds(
+    transfers: Iterable[tuple[Transfer, float]], mesh: MeshSpec, compute_seconds: float
+) -> float:
+    """XLA moves a block's weights and gradients while another block computes. In a pipeline it
+    cannot. `transfers` come with their seconds."""
+    if LAYERS_DIM in mesh.layout:
+        return 0.0
+    axes = {*mesh.storage.values(), *map(mesh.layout.get, _TOKEN_DIMS)}
+    of_weights = (n for x, n in transfers if x.kind != "alltoall" and axes.issuperset(x.axes))
+    return _OVERLAP * min(sum(of_weights), compute_seconds)
+
+
 def make_plan(hparams: HParams, model_class: type[MtfModel], hardware: Hardware) -> Plan:
     """Traces one device's step, and allocates nothing."""
-    is_remote = MeshSpec.parse(hparams.mesh_shape, "").size > hardware.devices_per_host
-    compiler = Compiler(hparams, model_class, Target(is_remote=is_remote))
-    step, mesh = training_step(compiler), compiler.mesh
-    last = OpTrace(step)
-    runs = [(last, 1)]
-    if earlier := hparams.num_microbatches - 1:
-        runs.append((OpTrace(compiler.graph(Step("accumulate"), step.signature)), earlier))
+    compiler = compiler_for(hparams, model_class, hardware)
+    step, mesh, target = training_step(compiler), compiler.mesh, compiler.target
+    program, passes = OpTrace(step, target), compiler.batch_format(ModeKeys.TRAIN).passes
+    run, half = Simulation(program), hparams.activation_dtype != "float32"
 
-    flops = repeated = recomputed = 0
-    seconds, half = 0.0, hparams.activation_dtype != "float32"
-    transfers: collections.Counter[Transfer] = collections.Counter()
-    for program, times in runs:
-        works, seen = list(program.work()), set()
-        seconds += times * hardware.compute_seconds(total([work for _, work in works]), half)
-        for transfer in program.traffic:
-            transfers[transfer] += times
-        for op, work in works:
-            if op and (own := times * int(work.flops)):
-                flops += own * mesh.size
-                repeated += own * (mesh.size - parts(mesh, dims_of(op)))
-                # An operation that is made again keeps its name.
-                recomputed += own * mesh.size * (op.name in seen)
-                seen.add(op.name)
+    # The earlier microbatches run the same, without the update.
+    seconds = sum(
+        hardware.compute_seconds(work, half) * (1 if isinstance(op, Update) else passes)
+        for op, work in run.works.items()
+    )
+    transfers = collections.Counter(program.traffic * passes)
+    transfers -= collections.Counter(program.update_traffic * (passes - 1))
+    timed = [(x, count * hardware.transfer_seconds(x, mesh)) for x, count in transfers.items()]
     return Plan(
         Choice.of(hparams),
         mesh,
         hardware,
         sum(math.prod(v.shape) for v in _weights(step)),
-        memory_of(step, last),
-        Flops(flops, repeated, recomputed),
+        memory_of(step, run, OVERHEAD[target.mesh_impl]),
+        _flops(program, step, passes),
         _collectives(transfers, mesh, hardware),
         seconds,
         _main_tensors(step),
+        hidden_seconds(timed, mesh, seconds) * target.overlaps,
+        hparams.batch_size * hparams.max_length if hparams.problem_hparams else None,
+        half,
+        target.mesh_impl,
     )
+
+
+def _flops(program: OpTrace, step: StepGraph, passes: int) -> Flops:
+    mesh, seen = step.mesh, set()
+    inside = {op.name for loop in loops_of(step.graph.operations) for op in loop}
+    total = repeated = recomputed = 0
+    for op, flops in program.flops().items():
+        if op and (own := round(flops) * (1 if isinstance(op, Update) else passes)):
+            sharers = parts(mesh, dims_of(op)) * (
+                mesh.parts(LAYERS_DIM) if op.name in inside else 1
+            )
+            total += own * mesh.size
+            repeated += own * (mesh.size - sharers)
+            # An operation that is made again keeps its name.
+            recomputed += own * sharers * (op.name in seen)
+            seen.add(op.name)
+    return Flops(total, repeated, recomputed)
 
 
 def _collectives(

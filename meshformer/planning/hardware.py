@@ -2,16 +2,21 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshformer import process
 from meshformer.backends import cluster_spec
+from meshformer.backends.chips import CHIPS, GPU_MEMORY_SHARE, chip_name, chip_of_kind
+from meshformer.backends.peaks import accelerator_peak
 from meshformer.config.errors import MeshformerError, suggestion
 from meshformer.config.mesh import MeshSpec
 from meshformer.planning.machine import accelerator, core_rates, sharers_here
 from meshformer.program import Transfer
+
+log = logging.getLogger(__name__)
 
 
 class Work(NamedTuple):
@@ -21,10 +26,6 @@ class Work(NamedTuple):
     moved: float = 0
     ops: float = 0
     kernels: float = 0
-
-
-def total(works: list[Work]) -> Work:
-    return Work(*map(sum, zip(*works, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Hardware:
     host_latency: float = 15e-6
     op_seconds: float = 5e-6
     kernel_seconds: float = 10e-6
+    platform: str = "gpu"
 
     def overridden(self, **values: float | None) -> "Hardware":
         """Values of None change nothing. `flops` sets the rate of every precision."""
@@ -56,9 +58,12 @@ class Hardware:
         return dataclasses.replace(self, **given)
 
     def compute_seconds(self, work: Work, half: bool) -> float:
-        busy = work.flops / (self.half_flops if half else self.flops) + work.moved / self.bandwidth
+        busy = work.flops / self.peak(half) + work.moved / self.bandwidth
         starts = work.ops * self.op_seconds + work.kernels * self.kernel_seconds
         return busy / self.efficiency + starts
+
+    def peak(self, half: bool) -> float:
+        return self.half_flops if half else self.flops
 
     def transfer_seconds(self, transfer: Transfer, mesh: MeshSpec) -> float:
         """Bytes as on a ring, and latency as on a tree."""
@@ -90,13 +95,18 @@ def _group(
     return len(members), sum(member < per_host for member in members)
 
 
-# The makers' dense peak rates. Float32 products run as TF32 on the GPUs and as bfloat16 on the
-# TPU. A GPU has one InfiniBand port; a TPU uses both ways round one ring of its torus.
-ACCELERATORS = {
-    "a100": Hardware("a100", 80e9, 156e12, 312e12, 2039e9, 300e9, 25e9, 8),
-    "h100": Hardware("h100", 80e9, 495e12, 989e12, 3350e9, 450e9, 50e9, 8),
-    "tpu_v4": Hardware("tpu_v4", 32 * 2**30, 275e12, 275e12, 1200e9, 100e9, 100e9, 4),
-}
+def _accelerator(name: str) -> Hardware:
+    chip = CHIPS[name]
+    rates = (accelerator_peak(chip.kind, dtype) or 0.0 for dtype in ("float32", "bfloat16"))
+    links = chip.link, chip.host_link, chip.devices_per_host
+    flops, half_flops = rates
+    return Hardware(
+        name, chip.usable_memory, flops, half_flops, chip.bandwidth, *links, platform=chip.platform
+    )
+
+
+ACCELERATORS = {name: _accelerator(name) for name in CHIPS}
+FIGURE_FLAGS = "--memory_gb, --tflops, --memory_gb_per_s, --link_gb_per_s and --host_link_gb_per_s"
 # A larger mesh is not meant for this machine.
 _MOST_AT_HAND = 8
 
@@ -119,27 +129,53 @@ def cpu(sharers: int) -> Hardware:
         host_latency=2e-3,
         op_seconds=2e-6 * turns,
         kernel_seconds=50e-6 * turns,
+        platform="cpu",
     )
 
 
-def profile(name: str | None, devices: int) -> Hardware:
-    """A device of a mesh of `devices`, by its name. Without one, a large mesh is of A100s."""
+def _unknown(name: str, platform: str = "gpu") -> Hardware:
+    stand_in = ACCELERATORS["a100" if platform == "gpu" else "tpu_v4"]
+    return dataclasses.replace(stand_in, name=f"{name} (unknown)")
+
+
+def profile(name: str | None, devices: int, **figures: float | None) -> Hardware:
+    """A device of a mesh of `devices`, by its name. Without one, a large mesh is of A100s.
+
+    `figures` override its own. With at least `memory` and `flops`, it may have any name.
+    """
+    is_described = bool(figures.get("memory") and figures.get("flops"))
     if name is None:
-        return at_hand(devices) if devices <= _MOST_AT_HAND else ACCELERATORS["a100"]
-    key = name.lower().replace("-", "_")
-    if key == "cpu":
-        return cpu(devices)
-    if key not in ACCELERATORS:
-        known = ["cpu", *ACCELERATORS]
-        raise MeshformerError(f"unknown hardware {name!r}. {suggestion(name, known)}")
-    return ACCELERATORS[key]
+        found = at_hand(devices, is_described) if devices <= _MOST_AT_HAND else ACCELERATORS["a100"]
+    elif name.lower() == "cpu":
+        found = cpu(devices)
+    elif key := chip_name(name):
+        found = ACCELERATORS[key]
+    elif is_described:
+        found = _unknown(name)
+    else:
+        raise MeshformerError(
+            f"unknown hardware {name!r}. {suggestion(name, ['cpu', *ACCELERATORS])}\nOr describe "
+            f"it, with at least the first two of {FIGURE_FLAGS}."
+        )
+    return found.overridden(**figures)
 
 
-def at_hand(devices: int) -> Hardware:
-    """The devices that a trainer in this process gets. A GPU that is no H100 counts as an A100."""
+def at_hand(devices: int, quietly: bool = False) -> Hardware:
+    """The devices that a trainer in this process gets."""
     if not (found := accelerator()):
         per_worker = max(1, devices // cluster_spec().size)
         return cpu(sharers_here(devices)).overridden(devices_per_host=per_worker)
-    name, memory = found
-    key = "tpu_v4" if name == "TPU" else "h100" if "H100" in name else "a100"
-    return ACCELERATORS[key].overridden(memory=memory, devices_per_host=sharers_here(devices))
+    kind, memory = found
+    if key := chip_of_kind(kind):
+        hardware = ACCELERATORS[key]
+    else:
+        hardware = _unknown(kind, "tpu" if "TPU" in kind else "gpu").overridden(
+            flops=accelerator_peak(kind, "float32"), half_flops=accelerator_peak(kind, "bfloat16")
+        )
+        if not quietly:
+            log.warning(
+                f"the planner does not know the {kind}, so its times are rough. `meshformer plan` "
+                f"takes a device's figures as {FIGURE_FLAGS}."
+            )
+    usable = memory and GPU_MEMORY_SHARE * memory
+    return hardware.overridden(memory=usable, devices_per_host=sharers_here(devices))

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 
 from meshformer.compiler.step_graph import StepGraph
-from meshformer.config.mesh import join_pairs
+from meshformer.config.mesh import LAYERS_DIM, join_pairs
+from meshformer.ops.loop import loops_of
 from meshformer.planning.costs import Choice, operations
 
 MAX_SEARCHED_AXES = 3
@@ -17,9 +18,15 @@ _LEAST_SHARE = 0.002
 
 
 class Layouts:
-    """Dimensions may share an axis if no operation has both, and need sizes that it divides."""
+    """Dimensions may share an axis if no operation has both, and need sizes that it divides.
 
-    def __init__(self, step: StepGraph) -> None:
+    A pipeline's stages times its rounds must divide `blocks`.
+    """
+
+    def __init__(self, step: StepGraph, pipelines: bool = True) -> None:
+        loops = loops_of(step.graph.operations)
+        self.blocks = math.gcd(*(len(loop[0].blocks) for loop in loops * pipelines)) or 1
+        counts = {op: len(loop[0].blocks) for loop in loops for op in loop}
         self._sizes: dict[str, int] = collections.defaultdict(int)
         self._clashes: set[tuple[str, str]] = set()
         # Memory heads follow the heads by themselves.
@@ -33,45 +40,78 @@ class Layouts:
 
         self._weights = [weight.shape for weight in step.graph.trainable_variables]
         shares: collections.Counter[str] = collections.Counter()
-        for shapes in (self._weights, [x.shape for op in operations(step) for x in op.outputs]):
-            elements = sum(shape.size for shape in shapes)
-            for shape in shapes:
-                shares.update(dict.fromkeys(shape.dimension_names, shape.size / elements))
+        weights = [weight.value for weight in step.graph.trainable_variables]
+        for tensors in (weights, [x for op in operations(step) for x in op.outputs]):
+            sizes = [x.size * counts.get(x.operation, 1) for x in tensors]
+            elements = sum(sizes)
+            for x, size in zip(tensors, sizes, strict=True):
+                shares.update(dict.fromkeys(x.shape.dimension_names, size / elements))
         self.dims = [
             dim
             for dim, share in shares.most_common()
             if dim not in whole and share >= _LEAST_SHARE and self._sizes[dim] > 1
         ][:MAX_SEARCHED_DIMS]
 
-    def on(self, axes: dict[str, int]) -> list[dict[str, str]]:
-        """Every legal layout on a mesh, the empty one first."""
+    def _fits(self, dim: str, layout: dict[str, str], axis: str, size: int) -> bool:
+        clashes = any((dim, other) in self._clashes for other in layout if layout[other] == axis)
+        return size > 1 and self._sizes[dim] % size == 0 and not clashes
+
+    def _unstaged(self, axes: dict[str, int]) -> list[dict[str, str]]:
         layouts: list[dict[str, str]] = [{}]
         for dim in sorted(self.dims):
             layouts += [
                 layout | {dim: axis}
                 for layout in layouts
                 for axis, size in axes.items()
-                if size > 1
-                and self._sizes[dim] % size == 0
-                and not any((dim, d) in self._clashes for d, a in layout.items() if a == axis)
+                if self._fits(dim, layout, axis, size)
             ]
         return layouts
 
+    def on(self, axes: dict[str, int]) -> list[dict[str, str]]:
+        """Every legal layout on a mesh, the empty one first."""
+        layouts = self._unstaged(axes)
+        for axis, size in axes.items():
+            if size > 1 and self.blocks % size == 0:
+                others = self._unstaged({name: n for name, n in axes.items() if name != axis})
+                layouts += [{LAYERS_DIM: axis} | layout for layout in others]
+        return layouts
+
+    def _is_thorough(self, layout: dict[str, str], axes: dict[str, int]) -> bool:
+        """Whether each axis that splits weights splits all that it could."""
+        shared = {
+            axis
+            for dim, axis in layout.items()
+            if any(dim in w.dimension_names for w in self._weights)
+        }
+        left = [dim for dim in self.dims if dim not in layout]
+        return not any(self._fits(dim, layout, axis, axes[axis]) for dim in left for axis in shared)
+
     def over(self, devices: int) -> Iterator[Choice]:
-        """Every mesh of `devices` with its layouts. Only the first axis may split nothing."""
-        for sizes in _factorings(devices, MAX_SEARCHED_AXES):
-            axes = {str(index): size for index, size in enumerate(sizes)}
-            for layout in self.on(axes):
-                if set(layout.values()) >= axes.keys() - {"0"}:
-                    names = _axis_names(axes, layout)
-                    yield Choice(
-                        join_pairs((names[axis], size) for axis, size in axes.items()),
-                        join_pairs((dim, names[axis]) for dim, axis in layout.items()),
-                    )
+        """Every mesh of `devices` with its layouts. Only the first axis may split nothing.
+
+        A pipeline sends the least, so its axis comes before the others, and may cross hosts.
+        """
+        for stages in (
+            n for n in range(1, self.blocks + 1) if math.gcd(self.blocks, devices) % n == 0
+        ):
+            stage = [("stage", stages)] * (stages > 1)
+            for sizes in _factorings(devices // stages, MAX_SEARCHED_AXES - len(stage)):
+                axes = {str(index): size for index, size in enumerate(sizes)}
+                for layout in self._unstaged(axes):
+                    uses_all = set(layout.values()) >= axes.keys() - {"0"}
+                    if uses_all and self._is_thorough(layout, axes):
+                        names = _axis_names(axes, layout)
+                        rules = [(dim, names[axis]) for dim, axis in layout.items()]
+                        yield Choice(
+                            join_pairs(stage + [(names[axis], n) for axis, n in axes.items()]),
+                            join_pairs([(LAYERS_DIM, "stage")] * len(stage) + rules),
+                        )
 
     def storage(self, axes: dict[str, int], layout: dict[str, str]) -> Iterator[str]:
         """For each axis, few rules that split the weights which it would otherwise repeat."""
         for axis, size in axes.items():
+            if axis == layout.get(LAYERS_DIM):
+                continue
             left = [w for w in self._weights if axis not in map(layout.get, w.dimension_names)]
             free = [dim for dim in self.dims if dim not in layout and self._sizes[dim] % size == 0]
             rules = []

@@ -55,7 +55,9 @@ def free_memory() -> float:
 def accelerator() -> tuple[str, float | None] | None:
     """The name and the memory of those that a trainer would get, under either back end."""
     if (platform := xla_platform()) == "tpu":
-        return "TPU", None
+        from meshformer.backends.xla.runtime import jax
+
+        return jax.devices()[0].device_kind, None
     if platform or tf.config.get_visible_devices("GPU"):
         return next(iter(installed_gpus()), ("GPU", None))
     return None

@@ -9,12 +9,12 @@ import numpy as np
 from meshformer.compiler.optimizers.gradients import Collect
 from meshformer.compiler.optimizers.update import Update
 from meshformer.compiler.step_graph import StepGraph
-from meshformer.planning.op_trace import Buffer, OpTrace
+from meshformer.planning.simulation import Buffer, Simulation
 from meshformer.program import Role, VariableSpec
 
 KINDS = ("weights", "optimizer", "gradients", "activations")
-# Gaps between buffers, and the compiled program, as a share of the buffers. Measured on a CPU.
-OVERHEAD = 0.12
+# Gaps between buffers, and the compiled program, as a share of the buffers, by mesh_impl.
+OVERHEAD = {"simd": 0.12, "xla": 0.05}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _held(buffers: list[Buffer], length: int) -> np.ndarray:
     return changes.cumsum()
 
 
-def memory_of(step: StepGraph, program: OpTrace) -> Memory:
+def memory_of(step: StepGraph, program: Simulation, overhead: float) -> Memory:
     """Whatever ends its life in the update, the update's own scratch too, counts as gradients."""
     stored = dict.fromkeys(KINDS, 0)
     named: collections.Counter[str] = collections.Counter()
@@ -59,19 +59,19 @@ def memory_of(step: StepGraph, program: OpTrace) -> Memory:
         named[f"{_kind_of(spec)} of {family(spec.owner or spec.name)}"] += spec.slice_bytes
 
     buffers: dict[str, list[Buffer]] = {kind: [] for kind in KINDS}
-    for buffer in program.buffers():
-        is_gradient = isinstance(program.ops[buffer.last][1], Update | Collect)
+    for buffer in program.buffers:
+        is_gradient = isinstance(program.moments[buffer.last], Update | Collect)
         buffers["gradients" if is_gradient else "activations"].append(buffer)
-    held = {kind: stored[kind] + _held(buffers[kind], len(program.ops)) for kind in KINDS}
+    held = {kind: stored[kind] + _held(buffers[kind], len(program.moments)) for kind in KINDS}
     peak = int(np.argmax(sum(held.values())))
     for kind in KINDS:
         for buffer in buffers[kind]:
             if buffer.maker and buffer.first <= peak <= buffer.last:
                 named[f"{kind} from {family(buffer.maker.name)}"] += buffer.bytes
     at_peak = {kind: int(held[kind][peak]) for kind in KINDS}
-    overhead = {"overhead": int(OVERHEAD * sum(at_peak.values()))}
+    gaps = {"overhead": int(overhead * sum(at_peak.values()))}
     return Memory(
-        {kind: int(held[kind].max()) for kind in KINDS} | overhead,
-        at_peak | overhead,
+        {kind: int(held[kind].max()) for kind in KINDS} | gaps,
+        at_peak | gaps,
         dict(named.most_common(4)),
     )

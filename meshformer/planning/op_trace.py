@@ -1,52 +1,85 @@
-"""One device's traced program, read op by op: its work, and the buffers that it holds."""
+"""One device's traced program as a list of ops, with each loop's body written out once."""
 
+import collections
 import dataclasses
-import itertools
+import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
-from meshformer.compat import mtf, tf, tf1
-from meshformer.compiler.flops import elements, flops_of
-from meshformer.compiler.lowering import lower
+from meshformer.compat import inner_graph, is_loop, mtf, tf, tf1, turns_of
+from meshformer.compiler.flops import flops_of
+from meshformer.compiler.lowering import trace
+from meshformer.compiler.optimizers.update import Update
 from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.errors import MeshformerError
 from meshformer.config.mesh import join_pairs
-from meshformer.planning.hardware import Work, total
-from meshformer.program import Target
+from meshformer.program import Target, Transfer
+from meshformer.program.attention import Block
+from meshformer.program.program import HOLE_PREFIX
 
-_GIVEN = {"Const", "Placeholder", "ReadVariableOp"}
-_VIEWS = {"Reshape", "ExpandDims", "Squeeze", "Identity", "Bitcast", "StopGradient"}
-# These are views too, where they cut the first axis only.
-_CUTS = {"Slice", "StridedSlice", "Split", "SplitV", "Unpack"}
-# These write over an input that nothing reads afterwards.
-_IN_PLACE = {
-    *("AddV2", "AddN", "Sub", "Mul", "RealDiv", "Neg", "Square", "Sqrt", "Rsqrt", "Exp", "Log"),
-    *("Maximum", "Minimum", "Relu", "ReluGrad", "Tanh", "Sigmoid", "SelectV2"),
-    "CollectiveReduceV2",
-}
+Maker: TypeAlias = mtf.Operation | None
 
 
-@dataclass
-class Buffer:
-    """Memory that is held from one op of the program to another, both included."""
+class Hole(NamedTuple):
+    kind: str
+    settings: dict[str, Any]
 
-    bytes: int
-    first: int
-    last: int
-    maker: mtf.Operation | None
+    @property
+    def block(self) -> Block | None:
+        return Block(*self.settings["block"]) if "block" in self.settings else None
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether an attention kernel takes it, as far as that can be told without the device."""
+        block = self.block
+        return bool(
+            block and not block.unfit and (block.kernel, block.dtype) != ("cudnn", "float32")
+        )
+
+
+def hole_of(op: tf.Operation) -> Hole | None:
+    if op.type != "XlaCustomCallV2":
+        return None
+    kind = op.get_attr("call_target_name").decode().removeprefix(HOLE_PREFIX)
+    return Hole(kind, json.loads(bytes.fromhex(op.get_attr("backend_config").decode())))
+
+
+def inputs_of(op: tf.Operation) -> list[tf.Tensor]:
+    """A hole for attention ends with our own results, and reads either those or the rest."""
+    inputs = list(op.inputs)
+    if (hole := hole_of(op)) and hole.block:
+        return inputs[: -len(op.outputs)] if hole.is_fused else inputs[-len(op.outputs) :]
+    return inputs
+
+
+def is_nested(op: tf.Operation) -> bool:
+    return is_loop(op) or op.type.endswith("PartitionedCall")
+
+
+def running(graph: tf.Graph) -> list[tf.Operation]:
+    """The ops that lead to a function's outputs."""
+    made, live = graph.get_operations(), {x.op for x in graph.outputs}
+    for op in reversed(made):
+        if op in live:
+            live.update(op.control_inputs, (x.op for x in inputs_of(op)))
+    return [op for op in made if op in live]
 
 
 class OpTrace:
-    """A step's TensorFlow ops in running order, each with the operation that was lowered to it."""
+    """A step's program for `target`, and the operation that was lowered to each of its ops."""
 
-    def __init__(self, step: StepGraph) -> None:
-        spans: list[tuple[mtf.Operation, int, int]] = []
+    def __init__(self, step: StepGraph, target: Target) -> None:
+        spans: list[tuple[mtf.Operation, tf.Graph, int, int]] = []
+        # The rest is repeated for each microbatch.
+        self.update_traffic: list[Transfer] = []
 
         def noting(op: mtf.Operation) -> Callable[[mtf.Lowering], None]:
             def noted(lowering: mtf.Lowering) -> None:
-                start = tf1.get_default_graph().version
+                graph, impl = tf1.get_default_graph(), lowering.mesh_impl(op)
+                start, sent = graph.version, len(impl.traffic)
                 type(op).lower(op, lowering)
-                spans.append((op, start, tf1.get_default_graph().version))
+                spans.append((op, graph, start, graph.version))
+                self.update_traffic += impl.traffic[sent:] * isinstance(op, Update)
 
             return noted
 
@@ -57,75 +90,28 @@ class OpTrace:
             return outputs
 
         try:
-            traced = lower(dataclasses.replace(step, build=build), Target())
+            traced = trace(dataclasses.replace(step, build=build), target)
         except (ValueError, NotImplementedError) as error:
             # A user's operation may refuse a split only now.
             layout = join_pairs(step.mesh.layout.items())
             raise MeshformerError(
                 f'the model cannot run with layout "{layout}": {error}'
             ) from error
-        self.traffic = traced.traffic
-        graph = traced.code.graph
-        made = graph.get_operations()
-        makers = {op: maker for maker, start, stop in spans for op in made[start:stop]}
-        running = {x.op for x in graph.outputs}
-        for op in reversed(made):
-            if op in running:
-                running.update(op.control_inputs, (x.op for x in op.inputs))
-        self.ops = [(op, makers.get(op)) for op in made if op in running and op.type not in _GIVEN]
+        self.target, self.traffic, self.graph = target, traced.traffic, traced.code.graph
+        made = {graph: graph.get_operations() for graph in {graph for _, graph, _, _ in spans}}
+        self.makers = {op: x for x, graph, start, stop in spans for op in made[graph][start:stop]}
 
-    def work(self) -> Iterator[tuple[mtf.Operation | None, Work]]:
-        for maker, ops in itertools.groupby(self.ops, key=lambda pair: pair[1]):
-            yield maker, total([_work(op) for op, _ in ops])
+    def flops(self) -> dict[Maker, float]:
+        """Of products, as a run counts them."""
+        flops: dict[Maker, float] = collections.defaultdict(float)
+        for maker, count in self._flops(self.graph):
+            flops[maker] += count
+        return flops
 
-    def buffers(self) -> list[Buffer]:
-        """Everything but the variables and the batch."""
-        held: dict[str, Buffer] = {}
-        made: list[tuple[tf.Operation, Buffer]] = []
-        for time, (op, maker) in enumerate(self.ops):
-            for x in op.inputs:
-                if x.name in held:
-                    held[x.name].last = time
-            viewed = _viewed(op)
-            for x in op.outputs:
-                if viewed is None:
-                    held[x.name] = Buffer(_bytes(x), time, time, maker)
-                    made.append((op, held[x.name]))
-                elif viewed.name in held:
-                    held[x.name] = held[viewed.name]
-        for op, new in made:
-            if op.type in _IN_PLACE:
-                for old in filter(None, (held.get(x.name) for x in op.inputs)):
-                    if old.last == new.first and old.bytes == new.bytes:
-                        old.last -= 1
-                        break
-        return [buffer for _, buffer in made]
-
-
-def _bytes(x: tf.Tensor) -> int:
-    """Handles, and the rare tensors whose shape is known only as they run, count as nothing."""
-    return 0 if x.dtype in (tf.resource, tf.variant) else elements(x) * x.dtype.size
-
-
-def _viewed(op: tf.Operation) -> tf.Tensor | None:
-    """The input whose memory the outputs share."""
-    if op.type in _VIEWS:
-        return op.inputs[0]
-    if op.type not in _CUTS:
-        return None
-    whole, part = op.inputs[op.type == "Split"], op.outputs[0]
-    if not (whole.shape.is_fully_defined() and part.shape.is_fully_defined()):
-        return None
-    return whole if whole.shape[1:] in (part.shape[1:], part.shape) else None
-
-
-def _work(op: tf.Operation) -> Work:
-    if _viewed(op) is not None or op.type.startswith("Collective"):
-        return Work(ops=1)
-    read, written = (sum(map(_bytes, tensors)) for tensors in (op.inputs, op.outputs))
-    if op.type in _CUTS or op.type == "GatherV2":
-        read = written
-    # An update reads and writes each of its variables.
-    written += 2 * read * sum(x.dtype == tf.resource for x in op.inputs)
-    is_kernel = op.type.startswith("__inference")
-    return Work(flops_of(op), read + written, ops=not is_kernel, kernels=is_kernel)
+    def _flops(self, graph: tf.Graph) -> Iterator[tuple[Maker, float]]:
+        for op in graph.get_operations():
+            if op in self.makers or not is_nested(op):
+                yield self.makers.get(op), flops_of(op)
+            else:
+                turns, idle = turns_of(op)
+                yield from ((x, n * (turns - idle)) for x, n in self._flops(inner_graph(op)))

@@ -87,20 +87,27 @@ def dimensions(x: Partition) -> str:
     return " × ".join(sizes) or "a scalar"
 
 
+def speed(plan: Plan) -> str:
+    tokens = f"{rate:,.0f} tokens/s, " if (rate := plan.tokens_per_second) else ""
+    return f"{tokens}{plan.share_of_peak:.0%} of peak"
+
+
 def summary(plan: Plan) -> dict[str, str]:
     flops, hardware = plan.flops, plan.hardware
     verdict = f"{in_bytes(plan.missing)} is missing" if plan.missing else "it fits"
     again = f", {in_flops(flops.recomputed)} recomputed" if flops.recomputed else ""
+    beside = f", of which {in_seconds(x)} beside the work" if (x := plan.hidden_seconds) else ""
     return {
         "parameters": f"{plan.parameters:,}",
-        "hardware": f"{hardware.name}, {hardware.devices_per_host} a host",
+        "hardware": f"{hardware.name}, {hardware.devices_per_host} a host, under {plan.mesh_impl}",
         "peak memory": f"an estimated {in_bytes(plan.memory.peak)} of each device's "
         f"{in_bytes(hardware.memory)}: {verdict}",
         "work": f"{in_flops(flops.total)} a step, of which {in_flops(flops.repeated)} "
         f"({flops.repeated / max(flops.total, 1):.0%}) repeated on other devices{again}",
         "step time": f"an estimated {in_seconds(plan.seconds)}: "
         f"{in_seconds(plan.compute_seconds)} of work, "
-        f"{in_seconds(plan.transfer_seconds)} of collectives",
+        f"{in_seconds(plan.transfer_seconds)} of collectives{beside}",
+        "speed": speed(plan),
     }
 
 
@@ -121,4 +128,5 @@ def collectives_table(plan: Plan) -> Table:
 def figures(plan: Plan) -> str:
     """What ranks a layout."""
     lack = f", {in_bytes(plan.missing)} too much" if plan.missing else ""
-    return f"{in_seconds(plan.seconds)} a step, {in_bytes(plan.memory.peak)} a device{lack}"
+    time = f"{in_seconds(plan.seconds)} a step ({speed(plan)})"
+    return f"{time}, {in_bytes(plan.memory.peak)} a device{lack}"

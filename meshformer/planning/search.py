@@ -1,26 +1,33 @@
 """Finds the fastest layouts that fit: sketches all the legal ones, and traces the best few."""
 
+import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from meshformer.compiler import Compiler
 from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
-from meshformer.config.mesh import MAX_DEVICES, MeshSpec, join_pairs, parse_mesh_shape
+from meshformer.config.mesh import LAYERS_DIM, MAX_DEVICES, MeshSpec, join_pairs, parse_mesh_shape
 from meshformer.models.base import MtfModel
 from meshformer.planning.cost_model import CostModel, OpCost, measure_op_costs
-from meshformer.planning.costs import Choice, Plan, make_plan, training_step
+from meshformer.planning.costs import Choice, Plan, compiler_for, make_plan, training_step
 from meshformer.planning.hardware import Hardware
 from meshformer.planning.layouts import Layouts
-from meshformer.program.shapes import mesh_spec
+from meshformer.program import Target
+from meshformer.program.shapes import BatchShapes, mesh_spec
 
 FINALISTS = 5
-# The fastest layouts, and as many of the smallest, are also tried with the ways to save memory.
-_SHORTLIST = 24
+# For each number of stages, this many of the fastest layouts are also tried with the ways to save
+# memory, and so is each that is smaller than all faster ones.
+_SHORTLIST = 6
 # Layouts that a sketch finds this much slower than a finalist that fits are not traced.
 _HOPELESS = 1.5
+_ROUNDS = (1, 2, 4)
+
+# Is told how far a search has come, from 0 to 1, and what it does next.
+Progress = Callable[[float, str], None]
 
 
 class _Candidate(NamedTuple):
@@ -29,31 +36,71 @@ class _Candidate(NamedTuple):
     choice: Choice
 
 
+def _sketch(hparams: HParams, model_class: type[MtfModel], choice: Choice) -> StepGraph:
+    """The whole batch without a pipeline, and with equal blocks as a loop."""
+    plain = choice._replace(layout="", num_microbatches=1).applied(hparams).update(scan_layers=True)
+    return training_step(Compiler(plain, model_class, Target("xla")))
+
+
+def _layouts(hparams: HParams, model_class: type[MtfModel]) -> Layouts:
+    return Layouts(_sketch(hparams, model_class, Choice("", "")), hparams.mesh_impl != "placement")
+
+
 class _Search:
-    def __init__(self, hparams: HParams, model_class: type[MtfModel], hardware: Hardware) -> None:
+    def __init__(
+        self,
+        hparams: HParams,
+        model_class: type[MtfModel],
+        hardware: Hardware,
+        progress: Progress | None,
+    ) -> None:
         self._hparams, self._model_class, self._hardware = hparams, model_class, hardware
-        self._scratch = hparams.copy()
+        self.progress = progress or (lambda share, text: None)
+        self._scratch, self._target = (
+            hparams.copy(),
+            compiler_for(hparams, model_class, hardware).target,
+        )
         self._op_costs: dict[str, OpCost] = {}
-        self._cost_models: dict[tuple[bool, int, bool], CostModel] = {}
+        self._cost_models: dict[tuple[bool, bool], CostModel] = {}
+        self._meshes: dict[tuple, MeshSpec] = {}
 
     def step(self, choice: Choice) -> StepGraph:
-        return training_step(Compiler(choice.applied(self._hparams), self._model_class))
+        hparams = choice.applied(self._hparams)
+        return training_step(compiler_for(hparams, self._model_class, self._hardware))
+
+    def _settings(self, choice: Choice) -> HParams:
+        return self._scratch.update(**dict(zip(choice._fields[:4], choice, strict=False)))
 
     def mesh(self, choice: Choice) -> MeshSpec:
-        return mesh_spec(self._scratch.update(**choice._asdict()))
+        if choice[:4] not in self._meshes:
+            self._meshes[choice[:4]] = mesh_spec(self._settings(choice))
+        return self._meshes[choice[:4]]
+
+    def microbatches(self, choice: Choice) -> list[int]:
+        """The numbers that are worth trying, in order."""
+        multiple = BatchShapes(self._settings(choice._replace(num_microbatches=1))).row_multiple
+        rows = 1 if self._hparams.stateful else self._hparams.batch_size // multiple
+        return sorted({n for k in range(25) for n in (2**k, rows >> k) if n and rows % n == 0})
 
     def learn(self, choices: list[Choice]) -> None:
         """From the layout with the fewest rows and whole sequences, whose trace is the shortest."""
 
-        def brevity(choice: Choice) -> tuple[int, int]:
+        def brevity(choice: Choice) -> tuple[int, ...]:
             mesh = self.mesh(choice)
-            return mesh.parts("length"), -mesh.parts("batch", "outer_batch", "inner_batch")
+            rows = mesh.parts("batch", "outer_batch", "inner_batch")
+            return mesh.parts(LAYERS_DIM), mesh.parts("length"), -rows
 
         briefest = min(choices, key=brevity)
-        try:
-            self._op_costs = measure_op_costs(self.step(briefest))
-        except MeshformerError:
-            self._op_costs = measure_op_costs(self.step(briefest._replace(layout="")))
+        brief = [briefest, briefest._replace(layout="")]
+        if self._target.platform != "cpu":
+            brief.insert(0, briefest._replace(num_microbatches=self.microbatches(briefest)[-1]))
+        for choice in brief:
+            try:
+                self._op_costs = measure_op_costs(self.step(choice), self._target)
+                return
+            except MeshformerError:
+                if choice is brief[-1]:
+                    raise
 
     def estimated(self, choices: Iterable[Choice]) -> list[_Candidate]:
         """Fastest first. Those whose graph cannot be built are left out."""
@@ -61,32 +108,47 @@ class _Search:
         for choice in choices:
             try:
                 mesh = self.mesh(choice)
-                key = bool(mesh.storage), choice.num_microbatches, choice.recompute_grads
+                key = bool(mesh.storage), choice.recompute_grads
                 if key not in self._cost_models:
-                    self._cost_models[key] = CostModel(self.step(choice), self._op_costs, key[1])
+                    step = _sketch(self._hparams, self._model_class, choice)
+                    self._cost_models[key] = CostModel(step, self._op_costs, self._target)
             except MeshformerError:
                 continue
-            seconds, memory = self._cost_models[key].estimate(mesh, self._hardware, half)
+            counts = choice.num_microbatches, choice.pipeline_rounds
+            seconds, memory = self._cost_models[key].estimate(mesh, self._hardware, half, *counts)
             candidates.append(_Candidate(seconds, memory, choice))
         return sorted(candidates)
 
-    def savings(self, choice: Choice, layouts: Layouts) -> Iterator[Choice]:
-        """A layout with each storage layout, number of microbatches, and recomputation."""
-        mesh, hparams = self.mesh(choice), self._hparams
-        rows = (
-            hparams.batch_size
-            // Compiler(choice.applied(hparams), self._model_class).shapes.row_multiple
+    def shortlist(self, choices: list[Choice]) -> list[Choice]:
+        """A pipeline is judged with as many microbatches as fill it."""
+        stages = {choice: self.mesh(choice).parts(LAYERS_DIM) for choice in choices}
+        filled = (
+            x._replace(num_microbatches=self.microbatches(x)[-1]) if count > 1 else x
+            for x, count in stages.items()
         )
-        counts = sorted({n for k in range(25) for n in (2**k, rows >> k) if n and rows % n == 0})
-        if hparams.stateful:
-            counts = [1]
-        storage = ["", *layouts.storage(mesh.axes, mesh.layout)]
-        for options in itertools.product(storage, counts, (False, True)):
+        distinct: dict[tuple, _Candidate] = {}
+        for candidate in self.estimated(filled):
+            distinct.setdefault(self.identity(candidate.choice), candidate)
+        kept: dict[int, list[_Candidate]] = collections.defaultdict(list)
+        for candidate in distinct.values():
+            faster = kept[self.mesh(candidate.choice).parts(LAYERS_DIM)]
+            if len(faster) < _SHORTLIST or candidate.memory < 0.9 * min(x.memory for x in faster):
+                faster.append(candidate)
+        return [candidate.choice for group in kept.values() for candidate in group]
+
+    def savings(self, choice: Choice, layouts: Layouts) -> Iterator[Choice]:
+        """A layout with each storage layout, microbatches, recomputation and rounds."""
+        mesh = self.mesh(choice)
+        stages, storage = mesh.parts(LAYERS_DIM), ["", *layouts.storage(mesh.axes, mesh.layout)]
+        rounds = [
+            n for n in _ROUNDS if n == 1 or (stages > 1 and layouts.blocks % (n * stages) == 0)
+        ]
+        for options in itertools.product(storage, self.microbatches(choice), (False, True), rounds):
             yield Choice(choice.mesh_shape, choice.layout, *options)
 
     def identity(self, choice: Choice) -> tuple:
         """The same for choices that differ only in the order of axes or in how they save memory."""
-        mesh = self.mesh(choice)
+        mesh = self.mesh(choice._replace(num_microbatches=1))
         return tuple(sorted((dim, mesh.axes[axis]) for dim, axis in mesh.layout.items()))
 
     def traced(self, candidates: list[_Candidate]) -> list[Plan]:
@@ -103,6 +165,9 @@ class _Search:
             if candidate.seconds > _HOPELESS * fastest or (not hopeful and len(plans) > 1):
                 break
             left.remove(candidate)
+            self.progress(
+                min(1, 0.4 + 0.6 * len(plans) / FINALISTS), f"Tracing {candidate.choice.mesh_shape}"
+            )
             try:
                 hparams = candidate.choice.applied(self._hparams)
                 plan = make_plan(hparams, self._model_class, self._hardware)
@@ -123,37 +188,44 @@ class _Search:
 
 def legal_layouts(hparams: HParams, model_class: type[MtfModel]) -> list[str]:
     """Those on `hparams.mesh_shape`, of the dimensions that are large enough to matter."""
-    unsplit = Choice("", "", "", hparams.num_microbatches).applied(hparams)
-    layouts = Layouts(training_step(Compiler(unsplit, model_class)))
-    return [
-        join_pairs(layout.items()) for layout in layouts.on(parse_mesh_shape(hparams.mesh_shape))
-    ]
+    layouts = _layouts(hparams, model_class).on(parse_mesh_shape(hparams.mesh_shape))
+    return [join_pairs(layout.items()) for layout in layouts]
 
 
-def rank_layouts(hparams: HParams, model_class: type[MtfModel], hardware: Hardware) -> list[Plan]:
+def rank_layouts(
+    hparams: HParams,
+    model_class: type[MtfModel],
+    hardware: Hardware,
+    progress: Progress | None = None,
+) -> list[Plan]:
     """The best layouts for `hparams.mesh_shape`. No other hparam changes."""
-    search, given = _Search(hparams, model_class, hardware), Choice.of(hparams)
+    given = Choice.of(hparams)
+    search = _Search(given._replace(layout="").applied(hparams), model_class, hardware, progress)
+    search.progress(0, "Listing layouts")
     # A mistake in the other hparams is reported as it is, and not as a want of layouts.
     search.step(given._replace(layout=""))
     choices = [given._replace(layout=layout) for layout in legal_layouts(hparams, model_class)]
+    search.progress(0.1, "Costing one block")
     search.learn([choice._replace(storage_layout="") for choice in choices])
     return search.traced(search.estimated(choices))
 
 
 def rank_meshes(
-    hparams: HParams, model_class: type[MtfModel], hardware: Hardware, devices: int
+    hparams: HParams,
+    model_class: type[MtfModel],
+    hardware: Hardware,
+    devices: int,
+    progress: Progress | None = None,
 ) -> list[Plan]:
     """The best ways to use `devices`, whatever `hparams` say of the mesh."""
     if not 1 <= devices <= MAX_DEVICES:
         raise MeshformerError(f"a mesh has 1 to {MAX_DEVICES:,} devices, not {devices:,}.")
-    search = _Search(hparams, model_class, hardware)
-    layouts = Layouts(search.step(Choice("", "")))
+    search = _Search(Choice("", "").applied(hparams), model_class, hardware, progress)
+    search.progress(0, "Listing layouts")
+    layouts = _layouts(hparams, model_class)
     choices = list(layouts.over(devices))
+    search.progress(0.1, "Costing one block")
     search.learn(choices)
-    distinct: dict[tuple, _Candidate] = {}
-    for candidate in search.estimated(choices):
-        distinct.setdefault(search.identity(candidate.choice), candidate)
-    plain = list(distinct.values())
-    shortlist = plain[:_SHORTLIST] + sorted(plain, key=lambda c: c.memory)[:_SHORTLIST]
-    saving = [choice for c in shortlist for choice in search.savings(c.choice, layouts)]
-    return search.traced(sorted({*plain, *search.estimated(saving)}))
+    search.progress(0.2, f"Sketching {len(choices):,} layouts")
+    saving = [x for choice in search.shortlist(choices) for x in search.savings(choice, layouts)]
+    return search.traced(search.estimated(saving))

@@ -53,6 +53,11 @@ class Target:
         return _XLA_TILING[self.platform] if self.mesh_impl == "xla" else CACHE_TILING
 
     @property
+    def overlaps(self) -> bool:
+        """Whether collectives run beside products."""
+        return self.mesh_impl == "xla" and self.platform != "cpu"
+
+    @property
     def bucket_bytes(self) -> int:
         if self.mesh_impl == "xla":
             # XLA combines collectives itself.

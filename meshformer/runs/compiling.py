@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshformer.backends.accelerators import xla_platform
+from meshformer.backends.chips import chip_name, chip_of_topology
 from meshformer.checkpoint.run_folder import RunFolder, RunSettings
 from meshformer.config.errors import MeshformerError, either
 from meshformer.config.files import AnyPath
@@ -73,9 +74,14 @@ def _steps(
 def _platform(platform: str | None, topology: str | None) -> str:
     if platform not in (None, *PLATFORMS):
         raise MeshformerError(f"platform must be {either(PLATFORMS)}, not {platform!r}.")
-    if topology and platform not in (None, "tpu"):
-        raise MeshformerError(f"--topology describes TPUs, so it cannot go with {platform}.")
-    return "tpu" if topology else platform or xla_platform() or "cpu"
+    if not topology:
+        return platform or xla_platform() or "cpu"
+    own = chip.platform if (chip := chip_of_topology(topology)) else "tpu"
+    if platform not in (None, own):
+        raise MeshformerError(
+            f"--topology={topology} describes {own.upper()}s, so it cannot go with {platform}."
+        )
+    return own
 
 
 def store_steps(
@@ -84,6 +90,7 @@ def store_steps(
     platform: str,
     choose: Callable[["Compiler", Feeder], list[tuple[Step, Signature]]],
     own_set: str | None = None,
+    hardware: str | None = None,
 ) -> tuple[AnyPath, list[tuple[Step, Program]]]:
     """`own_set` names a user's, whose code may not import where the programs run."""
     from meshformer import planning
@@ -94,7 +101,7 @@ def store_steps(
     hparams, model_class = settings.hparams, MODELS.get(settings.model)
     if chose_layout := hparams.layout == AUTO_LAYOUT:
         elsewhere = None if platform == xla_platform() else _HARDWARE.get(platform)
-        hparams.layout = planning.choose_layout(hparams, model_class, elsewhere)
+        hparams.layout = planning.choose_layout(hparams, model_class, hardware or elsewhere)
     read: set[str] = set()
     compiler = Compiler(_recording(hparams, read), model_class, Target("xla", platform))
     compiler.shapes = BatchShapes(compiler.hparams, fixed=True)
@@ -126,7 +133,7 @@ def compile(
 ) -> dict[str, Any]:
     """`meshformer compile`: writes the programs that `train` would need with the same flags.
 
-    With a `topology`, the report has the TPU compiler's verdict on the training step.
+    With a `topology`, the report has that compiler's verdict on the training step.
     """
     platform, decode_hparams = _platform(platform, topology), as_text(decode_hparams)
     DecodeOptions().parse(decode_hparams)
@@ -140,10 +147,11 @@ def compile(
 
     choose = functools.partial(_steps, data=data, decode_hparams=decode_hparams)
     named = given.hparams_set if given.t2t_usr_dir else None
-    folder, programs = store_steps(given.programs(), settings, platform, choose, named)
+    hardware = topology and chip_name(topology.partition(":")[0])
+    folder, programs = store_steps(given.programs(), settings, platform, choose, named, hardware)
     report = {"platform": platform, "folder": str(folder), "steps": [s.kind for s, _ in programs]}
     if topology:
-        log.info(f"Asking the TPU's compiler about {topology}.")
+        log.info(f"Asking the {platform.upper()}'s compiler about {topology}.")
         return report | pod.judge(
             [p for step, p in programs if step.kind in ("train", "accumulate")]
         )

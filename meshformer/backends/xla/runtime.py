@@ -4,12 +4,16 @@ import os
 from importlib.metadata import entry_points
 
 from meshformer.backends.accelerators import has_tpu
+from meshformer.backends.chips import GPU_MEMORY_SHARE
 from meshformer.config.errors import MeshformerError
 
 if not has_tpu():
     # libtpu would otherwise look for a cloud's metadata server as it loads.
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+    # JAX's own three quarters would leave much of a large GPU idle.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 try:
     import jax

@@ -1,13 +1,15 @@
-"""The TPU's own compiler on a machine without a TPU: would a step run, and in how much memory?"""
+"""An accelerator's own compiler on a machine without it: would a step run, and in what memory?"""
 
 import importlib
 import importlib.util
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from meshformer.backends.accelerators import has_tpu, xla_platform
+from meshformer.backends.chips import Chip, chip_of_topology
 from meshformer.backends.xla import internals
 from meshformer.backends.xla.attention.choice import Chooser
 from meshformer.backends.xla.compiling import lower, memory_of
@@ -16,6 +18,7 @@ from meshformer.backends.xla.linking import attention_blocks
 from meshformer.backends.xla.options import compiled
 from meshformer.backends.xla.runtime import jax
 from meshformer.config.errors import MeshformerError
+from meshformer.config.units import in_bytes
 from meshformer.program import Program
 
 # What libtpu would ask of a cloud's metadata server. The topology's own name overrules the type.
@@ -24,38 +27,84 @@ _NO_CLOUD = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
+# Memory hardly depends on the figures that are the same here for all GPUs.
+_GPU = """
+gpu_device_info {{
+  cuda_compute_capability {{ major: {chip.capability[0]} minor: {chip.capability[1]} }}
+  core_count: {chip.cores} device_memory_size: {chip.memory} memory_bandwidth: {chip.bandwidth:.0f}
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 101376
+  shared_memory_per_core: 102400 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  fpus_per_core: 128 l2_cache_size: 41943040 clock_rate_ghz: 1.8
+}}
+platform_name: "CUDA" device_description_str: "{chip.kind}"
+runtime_version {{ major: 12 minor: 9 }} dnn_version_info {{ major: 9 minor: 10 }}
+"""
+# The documents in a packed row, by which a GPU's attention kernel is chosen.
+_USUAL_SEGMENTS = 8
+_EXAMPLES = "Write one such as v5e:4x4, v5p:2x2x4 or v6e:8x8, or for GPUs h100:64."
+
+
+def _describe(name: str, platform: str, **options: str) -> list[Any]:
+    describe = importlib.import_module("jax.experimental.topologies").get_topology_desc
+    try:
+        return describe(name, platform, **options).devices
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise MeshformerError(
+            f"the compiler does not know the topology {name!r}: {_first_line(error)}\n{_EXAMPLES}"
+        ) from error
+
+
+def _require(package: str, extra: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise MeshformerError(
+            f"--topology needs the {extra.upper()}'s compiler. In meshformer's folder, run "
+            f"`pip install '.[{extra}]'`, which needs Linux and no {extra.upper()}."
+        )
+
+
+def _tpus(name: str) -> list[Any]:
+    _require("libtpu", "tpu")
+    if not has_tpu():
+        os.environ |= _NO_CLOUD | os.environ.copy()
+    return _describe(name, "tpu")
+
+
+def _gpus(name: str, chip: Chip, wanted: int) -> list[Any]:
+    if not re.fullmatch(rf"\w+:{wanted}", name):
+        raise MeshformerError(
+            f"mesh_shape has {wanted} devices, so write the topology {name} as "
+            f"{name.partition(':')[0]}:{wanted}, or change the mesh."
+        )
+    _require("jax_plugins", "gpu")
+    # JAX finds its plugins as it starts.
+    jax.devices()
+    each = math.gcd(wanted, chip.devices_per_host)
+    shape = f"{wanted // each}x1x{each}"
+    return _describe(name, "cuda", target_config=_GPU.format(chip=chip), topology=shape)
 
 
 class Topology:
     def __init__(self, name: str, axes: dict[str, int]) -> None:
-        if not importlib.util.find_spec("libtpu"):
-            raise MeshformerError(
-                "--topology needs the TPU's compiler. In meshformer's folder, run "
-                "`pip install '.[tpu]'`, which needs Linux and no TPU."
-            )
         if not xla_platform() and not internals.has_started():
             jax.config.update("jax_platforms", "cpu")
-        describe = importlib.import_module("jax.experimental.topologies").get_topology_desc
-        if not has_tpu():
-            os.environ |= _NO_CLOUD | os.environ.copy()
-        try:
-            devices = describe(name, "tpu").devices
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise MeshformerError(
-                f"the TPU's compiler does not know the topology {name!r}: "
-                f"{_first_line(error)}\nWrite one such as v5e:4x4, v5p:2x2x4 or v6e:8x8."
-            ) from error
-        if (size := math.prod(axes.values())) != len(devices):
+        chip, size = chip_of_topology(name), math.prod(axes.values())
+        self._gpu = chip if chip and chip.platform == "gpu" else None
+        devices = _gpus(name, self._gpu, size) if self._gpu else _tpus(name)
+        if size != len(devices):
             raise MeshformerError(
                 f"the topology {name} has {len(devices)} devices, and mesh_shape has {size}. "
                 "Make them the same."
             )
-        self.mesh, self._choose = mesh_of(axes, devices), Chooser("tpu")
+        self.platform = "gpu" if self._gpu else "tpu"
+        self.mesh, self._choose = mesh_of(axes, devices), Chooser(self.platform)
         self._facts = {"topology": name, "devices": size, "device_kind": devices[0].device_kind}
 
     def compile(self, program: Program) -> Any:
-        kernels = {block: self._choose(block, None) for block in attention_blocks(program.code)}
-        return compiled(lower(program, self.mesh, kernels), "tpu", False, self.mesh.size)
+        segments = _USUAL_SEGMENTS if self._gpu else None
+        kernels = {x: self._choose(x, segments) for x in attention_blocks(program.code)}
+        return compiled(lower(program, self.mesh, kernels), self.platform, False, self.mesh.size)
 
     def judge(self, programs: Sequence[Program]) -> dict[str, Any]:
         """Whether all are `accepted`, and the bytes a device of the one that needs the most."""
@@ -63,7 +112,12 @@ class Topology:
             needs = [memory_of(self.compile(program)) for program in programs]
         except jax.errors.JaxRuntimeError as error:
             return self._facts | {"accepted": False, "reason": _first_line(error)}
-        return self._facts | {"accepted": True, "memory": max(needs, key=lambda x: x["peak"])}
+        memory = max(needs, key=lambda x: x["peak"])
+        # A GPU's compiler leaves it to the run to fail.
+        if self._gpu and memory["peak"] > (room := self._gpu.usable_memory):
+            reason = f"Each device needs {in_bytes(memory['peak'])}, and has {in_bytes(room)}."
+            return self._facts | {"accepted": False, "reason": reason, "memory": memory}
+        return self._facts | {"accepted": True, "memory": memory}
 
 
 def _first_line(error: Exception) -> str:

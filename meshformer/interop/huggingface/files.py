@@ -45,24 +45,23 @@ def is_hub_name(name: str) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not Path(name.partition("/")[0]).is_dir()
 
 
-def fetch(name: str) -> Path:
-    """The model's folder in the hub's cache. One that we cannot run is not downloaded."""
+def download(name: str, *patterns: str) -> Path:
+    """Those of a model's files that match, into the hub's cache."""
     from huggingface_hub import snapshot_download
 
     repository, revision = split_revision(name)
+    with naming_hub_failures(f"{name} is no folder here, and"):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*patterns]))
 
-    def download(*patterns: str) -> Path:
-        with naming_hub_failures(f"{name} is no folder here, and"):
-            return Path(
-                snapshot_download(repository, revision=revision, allow_patterns=[*patterns])
-            )
 
-    folder = download(CONFIG_FILE, ADAPTER_CONFIG)
+def fetch(name: str) -> Path:
+    """The model's folder in the hub's cache. One that we cannot run is not downloaded."""
+    folder = download(name, CONFIG_FILE, ADAPTER_CONFIG)
     if (folder / ADAPTER_CONFIG).is_file():
-        return download(*_COMPANIONS, ADAPTER_FILE)
+        return download(name, *_COMPANIONS, ADAPTER_FILE)
     family, config = family_in(read_json(folder / CONFIG_FILE))
     family.read(config)
-    return download(*_COMPANIONS, WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors")
+    return download(name, *_COMPANIONS, WEIGHTS_FILE, INDEX_FILE, "model-*.safetensors")
 
 
 def companions(folder: AnyPath) -> dict[str, bytes]:

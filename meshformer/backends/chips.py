@@ -1,0 +1,63 @@
+"""The accelerators that can be planned and compiled for without having one."""
+
+from typing import NamedTuple
+
+from meshformer.backends.peaks import maker_name
+
+# How much of a GPU's memory XLA takes. NCCL, cuDNN and the driver need the rest.
+GPU_MEMORY_SHARE = 0.9
+
+
+class Chip(NamedTuple):
+    """The makers' figures, in bytes and bytes a second. Links are one device's, in one direction.
+
+    `kind` is what the device calls itself. A GPU also has a compute `capability`, and `cores`.
+    """
+
+    kind: str
+    memory: float
+    bandwidth: float
+    link: float
+    host_link: float
+    devices_per_host: int
+    capability: tuple[int, int] | None = None
+    cores: int = 0
+
+    @property
+    def platform(self) -> str:
+        return "gpu" if self.capability else "tpu"
+
+    @property
+    def usable_memory(self) -> float:
+        return self.memory * (GPU_MEMORY_SHARE if self.capability else 1)
+
+
+# An SXM GPU has one InfiniBand port, and eight L4s share 100 Gb/s. A TPU uses both ways round one
+# ring of its torus.
+CHIPS = {
+    "a100": Chip("NVIDIA A100-SXM4-80GB", 80 * 2**30, 2039e9, 300e9, 25e9, 8, (8, 0), 108),
+    "h100": Chip("NVIDIA H100 80GB HBM3", 81559 * 2**20, 3350e9, 450e9, 50e9, 8, (9, 0), 132),
+    "h200": Chip("NVIDIA H200", 143771 * 2**20, 4800e9, 450e9, 50e9, 8, (9, 0), 132),
+    "b200": Chip("NVIDIA B200", 183359 * 2**20, 7700e9, 900e9, 50e9, 8, (10, 0), 148),
+    "l4": Chip("NVIDIA L4", 23034 * 2**20, 300e9, 32e9, 1.5e9, 8, (8, 9), 58),
+    "tpu_v4": Chip("TPU v4", 32 * 2**30, 1200e9, 100e9, 100e9, 4),
+    "tpu_v5e": Chip("TPU v5 lite", 16 * 2**30, 819e9, 90e9, 90e9, 4),
+    "tpu_v5p": Chip("TPU v5", 95 * 2**30, 2765e9, 180e9, 180e9, 4),
+    "tpu_v6e": Chip("TPU v6 lite", 32 * 2**30, 1640e9, 180e9, 180e9, 4),
+}
+
+
+def chip_name(text: str) -> str | None:
+    """As a user types it, such as `H100`, `tpu-v5e` or `v5e`."""
+    name = text.lower().replace("-", "_")
+    return next((key for key in (name, f"tpu_{name}") if key in CHIPS), None)
+
+
+def chip_of_kind(device_kind: str) -> str | None:
+    found = maker_name(device_kind)
+    return next((name for name, chip in CHIPS.items() if maker_name(chip.kind) == found), None)
+
+
+def chip_of_topology(topology: str) -> Chip | None:
+    """Of one such as `v5e:4x4` or `h100:64`."""
+    return CHIPS.get(chip_name(topology.partition(":")[0]) or "")

@@ -1,0 +1,35 @@
+"""A model's hparams without its weights or its tokenizer."""
+
+from typing import Any
+
+from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.config.errors import MeshformerError
+from meshformer.config.files import as_path, read_json
+from meshformer.config.hparams import HParams
+from meshformer.config.problem_hparams import ProblemHParams
+from meshformer.interop.huggingface.families import family_in
+from meshformer.interop.huggingface.files import CONFIG_FILE, download, is_hub_name
+from meshformer.interop.huggingface.source import FINE_TUNING
+
+
+def hparams_of(source: str) -> tuple[HParams, bool]:
+    """Those that a run from `source` starts with, and whether it is one of our own runs.
+
+    Of a Hugging Face model, by its folder, its hub name or that file, only config.json is read.
+    """
+    path = as_path(source)
+    if path.is_dir() and (run := RunFolder(path)).exists():
+        return run.read_settings().hparams, True
+    if not path.exists() and not is_hub_name(source):
+        raise MeshformerError(
+            f"{source} is no folder, no {CONFIG_FILE}, and no hub name with its owner, such as "
+            "HuggingFaceTB/SmolLM2-135M."
+        )
+    path = path if path.exists() else download(source, CONFIG_FILE)
+    family, config = family_in(read_json(path / CONFIG_FILE if path.is_dir() else path))
+    hparams = HParams().update(**FINE_TUNING | family.read(config))
+    sides = ["inputs", "targets"][hparams.transformer_type == "decoder" :]
+    size: Any = (family.defaults | config)["vocab_size"]
+    return hparams.update(
+        problem_hparams=ProblemHParams(dict.fromkeys(sides, size))
+    ).settled(), False
