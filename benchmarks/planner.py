@@ -2,7 +2,7 @@
 
     python -m benchmarks.planner memory
     python -m benchmarks.planner wide long large_batch
-    python -m benchmarks.planner scale
+    python -m benchmarks.planner scale published
 
 Each model runs in a process of its own. Measured memory is that process's peak, less what it
 held after training a tiny model, which is TensorFlow itself.
@@ -10,12 +10,15 @@ held after training a tiny model, which is TensorFlow itself.
 
 import argparse
 import concurrent.futures
+import json
 import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -49,7 +52,30 @@ CHOICE_COMMON = (
     "decoder_layers=[att,drd],position_encoding=rotary,optimizer=Adam,"
     "layer_prepostprocess_dropout=0,attention_dropout=0,relu_dropout=0"
 )
-LARGEST_SET = "mtf_transformer_paper_lm_5"
+LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8}
+LLAMA_3 |= {"max_position_embeddings": 8192}
+CONFIGS = {
+    name: LLAMA_3
+    | {"hidden_size": 128 * heads, "intermediate_size": 448 * heads}
+    | {"num_attention_heads": heads, "num_hidden_layers": blocks}
+    for name, heads, blocks in [("8B", 32, 32), ("70B", 64, 80)]
+}
+LLAMA_2_7B = "d_ff=11008,num_memory_heads=0,max_length=4096"
+# Who, their share of peak, and our nearest run: the hardware, the set, its ids and overrides.
+PUBLISHED = [
+    ("torchtitan", "58%", "a100", "8b", 128256, "batch_size=64,num_microbatches=1"),
+    ("torchtitan", "52%", "a100", "70b", 128256, "mesh_shape=batch:64,batch_size=64"),
+    ("torchtitan", "33 to 39%", "h100", "8b", 128256, ""),
+    ("Megatron", "41 to 48%", "h100", "70b", 128256, ""),
+    (
+        "MaxText",
+        "about 50%",
+        "h100",
+        "8b",
+        32000,
+        f"{LLAMA_2_7B},mesh_shape=batch:8,batch_size=16,num_microbatches=1",
+    ),
+]
 
 
 def hparams_of(overrides: str, vocab_size: int) -> mf.HParams:
@@ -98,16 +124,37 @@ def choice_row(name: str, rounds: int, overrides: str) -> list:
     return [name, len(layouts), f"`{chosen}`", f"`{best}`", *ratios]
 
 
-def scale_row(*flags: str) -> list:
+def published_row(who: str, share: str, hardware: str, size: str, ids: int, overrides: str) -> list:
+    """They count PaLM's FLOPs: six a weight and token, and every score of attention."""
+    from meshformer import planning
+
+    hparams = mf.get_hparams(f"meshformer_llama_{size}", overrides)
+    hparams.problem_hparams = mf.ProblemHParams({"targets": ids})
+    plan = planning.make_plan(hparams, mf.MtfTransformer, planning.profile(hardware, 64))
+    blocks, rate = hparams.decoder_layers.count("att"), plan.tokens_per_second / plan.mesh.size
+    flops = 6 * (plan.parameters - ids * hparams.d_model)
+    flops += 12 * blocks * hparams.num_heads * hparams.d_kv * hparams.max_length
+    run = f"{plan.parameters / 1e9:.0f}B on {plan.mesh.size} × {hardware}{' (too large)' * bool(plan.missing)}"
+    return [
+        run,
+        f"{rate:,.0f}",
+        f"{rate * flops / plan.hardware.half_flops:.0%}",
+        f"{who}: {share}",
+    ]
+
+
+def scale_row(name: str, devices: int) -> list:
     """The whole command, with its start-up."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "meshformer", "plan", f"--hparams_set={LARGEST_SET}", *flags]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIGS[name]))
+        flags = [f"--warm_start_from={folder}", f"--devices={devices}", "--hardware=h100"]
+        start, command = time.perf_counter(), [sys.executable, "-m", "meshformer", "plan", *flags]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{' '.join(command)} failed.")
     seconds, peak = time.perf_counter() - start, 1024 * usage.ru_maxrss
-    return [f"`{' '.join(command[3:])}`", f"{seconds:.0f} s", f"{peak / 1e9:.2f} GB"]
+    return [f"Llama 3 {name} on {devices} H100s", f"{seconds:.0f} s", f"{peak / 1e9:.2f} GB"]
 
 
 def alone(function, *arguments) -> list:
@@ -117,7 +164,7 @@ def alone(function, *arguments) -> list:
 
 
 def main() -> None:
-    known = ["memory", *CHOICE_MODELS, "scale"]
+    known = ["memory", *CHOICE_MODELS, "scale", "published"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", help=f"Of {', '.join(known)}. Default: all.")
     parser.add_argument("--rounds", type=int, default=7, help="Timed steps of each layout.")
@@ -136,8 +183,11 @@ def main() -> None:
             ["Model", "Layouts", "Chosen", "Fastest", "Chosen ÷ fastest", "Slowest ÷ fastest"], rows
         )
     if "scale" in parts:
-        rows = (scale_row(*more) for more in ([], ["--devices=512"]))
-        print_table(["Command", "Time", "Peak memory"], rows)
+        rows = (scale_row(*case) for case in [("8B", 64), ("70B", 512)])
+        print_table(["Search", "Time", "Peak memory"], rows)
+    if "published" in parts:
+        rows = (published_row(*case) for case in PUBLISHED)
+        print_table(["Run", "Planned tokens/s a device", "Planned share", "Published"], rows)
 
 
 if __name__ == "__main__":

@@ -20,13 +20,14 @@ from meshformer.config.mesh import parse_mesh_shape
 from meshformer.program import Target
 
 LLAMA_3_IDS = 128256
-WHOLE = "storage_layout=,recompute_grads=false"
+WHOLE = "storage_layout="
+RECOMPUTED = "recompute_grads=true,num_microbatches=1"
 STAGES = "layout=layers:stage;batch:batch;vocab:model;d_ff:model;heads:model"
 ON_A_CPU = "mesh_impl=xla,activation_dtype=float32"
 # The hardware, the set, the ids in its vocabulary, and overrides.
 CALIBRATION = [
-    ("h100", "meshformer_llama_8b", LLAMA_3_IDS, ""),
-    ("h100", "meshformer_llama_8b", 32768, "batch_size=64,max_length=4096,recompute_grads=false"),
+    ("h100", "meshformer_llama_8b", LLAMA_3_IDS, f"batch_size=256,{RECOMPUTED}"),
+    ("h100", "meshformer_llama_8b", 32768, "batch_size=64,max_length=4096,num_microbatches=1"),
     (
         "h100",
         "meshformer_llama_8b",
@@ -55,13 +56,13 @@ HELD_OUT = [
         "h100",
         "meshformer_llama_8b",
         LLAMA_3_IDS,
-        "mesh_shape=batch:4;length:8,layout=batch:batch;length:length,batch_size=4,max_length=65536",
+        f"mesh_shape=batch:4;length:8,layout=batch:batch;length:length,batch_size=4,max_length=65536,{RECOMPUTED}",
     ),
     (
         "b200",
         "meshformer_llama_8b",
         32000,
-        "mesh_shape=batch:8,batch_size=16,lora_rank=16,frozen_dtype=bfloat16,storage_layout=",
+        f"mesh_shape=batch:8,batch_size=16,lora_rank=16,frozen_dtype=bfloat16,storage_layout=,{RECOMPUTED}",
     ),
     (
         "h100",
@@ -71,7 +72,12 @@ HELD_OUT = [
     ),
     ("a100", "mtf_transformer_paper_lm_5", 32768, "mesh_shape=batch:4;model:8"),
     ("l4", "meshformer_translate_base", 32000, "mesh_shape=batch:2,batch_size=256"),
-    ("tpu_v5e", "meshformer_llama_8b", LLAMA_3_IDS, "mesh_shape=batch:256"),
+    (
+        "tpu_v5e",
+        "meshformer_llama_8b",
+        LLAMA_3_IDS,
+        f"mesh_shape=batch:256,batch_size=256,{RECOMPUTED}",
+    ),
     (
         "cpu",
         "meshformer_llama_1b",

@@ -14,6 +14,7 @@ BENCHMARKS = [
     "experts",
     "local_attention",
     "planner",
+    "planner_memory",
     "compiling",
     "preparing",
 ]

@@ -118,7 +118,7 @@ register_family(
             "shared_embedding_and_softmax_weights": True,
         },
         "llama_8b": {
-            **_llama(32, 256, 8192, mesh_shape="batch:64", recompute_grads=True),
+            **_llama(32, 128, 8192, mesh_shape="batch:64", num_microbatches=2),
             **_size(4096, 14336, 32, rate=3e-4, steps=100000),
         },
         "llama_70b": {

@@ -1,6 +1,7 @@
 """meshformer plan"""
 
 import contextlib
+import gc
 import json
 import logging
 import shlex
@@ -116,6 +117,8 @@ def command(
     from meshformer import planning
     from meshformer.planning import page, terminal
 
+    # Graphs are many small objects that live long, which the collector would go over and over.
+    gc.set_threshold(100_000)
     model_class = MODELS.get(model)
     device = planning.profile(hardware, count, **rates)
     assumed = {} if is_ours or device.platform == "cpu" else _assumed(settings, hparams, count)

@@ -9,9 +9,8 @@ from meshformer.config.hparams import HParams
 from meshformer.config.mesh import MeshSpec
 from meshformer.config.units import in_bytes, in_seconds
 from meshformer.models.base import MtfModel
-from meshformer.ops.loop import loops_of
 from meshformer.planning.cost_model import Term
-from meshformer.planning.costs import make_plan
+from meshformer.planning.costs import block_counts, make_plan
 from meshformer.planning.hardware import at_hand, profile
 from meshformer.planning.machine import memory_at_hand
 from meshformer.planning.search import rank_layouts
@@ -55,7 +54,7 @@ def tensor_bytes(step: StepGraph) -> float:
     """What one device would hold if it kept every tensor of a step."""
     tensors = (x for op in step.graph.operations for x in op.outputs)
     sizes = {x: Term(tuple(x.shape.dims)).elements(step.mesh) * x.dtype.size for x in tensors}
-    turns = {op: len(loop[0].blocks) for loop in loops_of(step.graph.operations) for op in loop}
+    turns = block_counts(step)
     return sum(size * turns.get(x.operation, 1) for x, size in sizes.items())
 
 

@@ -14,13 +14,13 @@ from meshformer.compat import mtf
 from meshformer.compiler.optimizers.gradients import Collect
 from meshformer.compiler.optimizers.update import Update
 from meshformer.compiler.pipeline import Schedule
-from meshformer.compiler.schedule import hoisted, users_of
+from meshformer.compiler.schedule import users_of
 from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.mesh import LAYERS_DIM, MICROBATCH_DIM, MeshSpec
 from meshformer.ops.attention_kernel import Pattern
 from meshformer.ops.loop import Begin, Border, Sum, blocks_of, loops_of
 from meshformer.ops.variables import is_trained
-from meshformer.planning.costs import dims_of, hidden_seconds, operations
+from meshformer.planning.costs import block_counts, dims_of, hidden_seconds, operations
 from meshformer.planning.hardware import Hardware, Work
 from meshformer.planning.memory import OVERHEAD
 from meshformer.planning.op_trace import OpTrace
@@ -59,15 +59,10 @@ class OpCost(NamedTuple):
     starts: Work
 
 
-def _blocks(operations: list[mtf.Operation]) -> dict[mtf.Operation, int]:
-    """How often each operation of a loop runs."""
-    return {op: len(loop[0].blocks) for loop in loops_of(operations) for op in loop}
-
-
 def measure_op_costs(step: StepGraph, target: Target) -> dict[str, OpCost]:
     """By the name of the operation, from a step without a pipeline."""
     op_costs: dict[str, OpCost] = {}
-    counts = {op.name: n for op, n in _blocks(step.graph.operations).items()}
+    counts = {op.name: n for op, n in block_counts(step).items()}
     for op, work in Simulation(OpTrace(step, target)).works.items():
         if op is not None:
             work = Work(*np.divide(work, counts.get(op.name, 1)))
@@ -88,8 +83,8 @@ class CostModel:
 
     def __init__(self, step: StepGraph, op_costs: dict[str, OpCost], target: Target) -> None:
         self._terms: dict[Term, int] = {}
-        self._target, ops = target, hoisted(operations(step))
-        self._counts = _blocks(ops)
+        self._target, ops = target, operations(step)
+        self._counts = block_counts(step)
         works: dict[tuple[int, int], np.ndarray] = collections.defaultdict(
             lambda: np.zeros(len(Work()))
         )

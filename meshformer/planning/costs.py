@@ -12,7 +12,7 @@ import numpy as np
 from meshformer.compat import mtf
 from meshformer.compiler import Compiler
 from meshformer.compiler.optimizers.update import Update
-from meshformer.compiler.schedule import needed
+from meshformer.compiler.schedule import hoisted, needed
 from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
@@ -188,9 +188,14 @@ def training_step(compiler: Compiler) -> StepGraph:
 
 
 def operations(step: StepGraph) -> list[mtf.Operation]:
-    """Those that a training step runs: not the logits, for one."""
+    """Those that a training step runs, in order: not the logits, for one."""
     all_ops = step.graph.operations
-    return needed(all_ops, [op.output for op in all_ops if isinstance(op, Update)])
+    return hoisted(needed(all_ops, [op.output for op in all_ops if isinstance(op, Update)]))
+
+
+def block_counts(step: StepGraph) -> dict[mtf.Operation, int]:
+    """For each operation of a loop, how many blocks it runs for."""
+    return {op: len(loop[0].blocks) for loop in loops_of(operations(step)) for op in loop}
 
 
 def dims_of(op: mtf.Operation) -> list[mtf.Dimension]:
@@ -215,13 +220,15 @@ def compiler_for(hparams: HParams, model_class: type[MtfModel], hardware: Hardwa
 def hidden_seconds(
     transfers: Iterable[tuple[Transfer, float]], mesh: MeshSpec, compute_seconds: float
 ) -> float:
-    """XLA moves a block's weights and gradients while another block computes. In a pipeline it
+    """XLA moves weights, gradients and a ring's keys while other work runs. In a pipeline it
     cannot. `transfers` come with their seconds."""
     if LAYERS_DIM in mesh.layout:
         return 0.0
-    axes = {*mesh.storage.values(), *map(mesh.layout.get, _TOKEN_DIMS)}
-    of_weights = (n for x, n in transfers if x.kind != "alltoall" and axes.issuperset(x.axes))
-    return _OVERLAP * min(sum(of_weights), compute_seconds)
+    over_tokens, stored = set(map(mesh.layout.get, _TOKEN_DIMS)), set(mesh.storage.values())
+    axes: dict[str, set[Any]] = dict.fromkeys(["allreduce", "shift"], over_tokens)
+    axes |= dict.fromkeys(["allconcat", "reduce_scatter"], stored)
+    beside = (n for x, n in transfers if axes.get(x.kind, set()).issuperset(x.axes))
+    return _OVERLAP * min(sum(beside), compute_seconds)
 
 
 def make_plan(hparams: HParams, model_class: type[MtfModel], hardware: Hardware) -> Plan:
@@ -258,7 +265,7 @@ def make_plan(hparams: HParams, model_class: type[MtfModel], hardware: Hardware)
 
 def _flops(program: OpTrace, step: StepGraph, passes: int) -> Flops:
     mesh, seen = step.mesh, set()
-    inside = {op.name for loop in loops_of(step.graph.operations) for op in loop}
+    inside = {op.name for op in block_counts(step)}
     total = repeated = recomputed = 0
     for op, flops in program.flops().items():
         if op and (own := round(flops) * (1 if isinstance(op, Update) else passes)):

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from meshformer.compiler.step_graph import StepGraph
 from meshformer.config.mesh import LAYERS_DIM, join_pairs
-from meshformer.ops.loop import loops_of
-from meshformer.planning.costs import Choice, operations
+from meshformer.planning.costs import Choice, block_counts, operations
 
 MAX_SEARCHED_AXES = 3
 MAX_SEARCHED_DIMS = 8
@@ -24,9 +23,8 @@ class Layouts:
     """
 
     def __init__(self, step: StepGraph, pipelines: bool = True) -> None:
-        loops = loops_of(step.graph.operations)
-        self.blocks = math.gcd(*(len(loop[0].blocks) for loop in loops * pipelines)) or 1
-        counts = {op: len(loop[0].blocks) for loop in loops for op in loop}
+        counts = block_counts(step)
+        self.blocks = math.gcd(*counts.values()) if pipelines and counts else 1
         self._sizes: dict[str, int] = collections.defaultdict(int)
         self._clashes: set[tuple[str, str]] = set()
         # Memory heads follow the heads by themselves.

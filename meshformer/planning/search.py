@@ -23,7 +23,7 @@ FINALISTS = 5
 # memory, and so is each that is smaller than all faster ones.
 _SHORTLIST = 6
 # Layouts that a sketch finds this much slower than a finalist that fits are not traced.
-_HOPELESS = 1.5
+_HOPELESS = 1.3
 _ROUNDS = (1, 2, 4)
 
 # Is told how far a search has come, from 0 to 1, and what it does next.

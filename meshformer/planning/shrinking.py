@@ -6,7 +6,9 @@ import math
 from meshformer.compiler import Compiler
 from meshformer.compiler.checks import STANDARD_DIMS
 from meshformer.config.hparams import HParams
-from meshformer.config.mesh import AUTO_LAYOUT, MeshSpec, join_pairs, parse_mesh_shape
+from meshformer.config.mesh import AUTO_LAYOUT, LAYERS_DIM, MeshSpec, join_pairs, parse_mesh_shape
+from meshformer.config.registry import LAYERS
+from meshformer.layers.stack import equal_groups
 from meshformer.models.base import MtfModel
 from meshformer.planning.costs import training_step
 from meshformer.planning.hardware import profile
@@ -32,7 +34,11 @@ def _fewer_devices(mesh_shape: str) -> str:
     return join_pairs(axes.items())
 
 
-def _fewer_layers(layers: list[str]) -> list[str]:
+def _fewer_layers(layers: list[str], groups: int) -> list[str]:
+    """A pipeline keeps one block for each of its `groups`."""
+    if groups > 1 and layers:
+        blocks = equal_groups([LAYERS.get(name) for name in layers])[-1]
+        return layers[: len(layers) // blocks] * groups
     seen: collections.Counter[str] = collections.Counter()
     kept = []
     for layer in layers:
@@ -84,14 +90,16 @@ def shrunk(hparams: HParams, model_class: type[MtfModel]) -> HParams:
     small.local_attention_window_size = min(
         small.local_attention_window_size, max(1, small.max_length // 4)
     )
+    stages = mesh.parts(LAYERS_DIM)
+    groups = stages * small.builtin.pipeline_rounds if stages > 1 else 1
     for stack in ("encoder", "decoder"):
-        layers = _fewer_layers(small.stack_layers(stack))
+        layers = _fewer_layers(small.stack_layers(stack), groups)
         small.update(**{f"{stack}_layers": layers, f"{stack}_replicate_factor": 1})
 
     if small.outer_batch_size:
         small.outer_batch_size = _smaller(small.outer_batch_size, 2, parts("outer_batch"))
     rows = small.outer_batch_size * parts("inner_batch") or parts("batch")
-    small.num_microbatches = min(small.num_microbatches, 2)
+    small.num_microbatches = min(small.num_microbatches, max(2, stages))
     small.batch_size = rows * small.num_microbatches * math.ceil(_ROWS / rows)
 
     small.vocab_divisor = math.lcm(8, parts("vocab"))

@@ -9,6 +9,7 @@ import numpy as np
 from meshformer.compiler import Compiler
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
+from meshformer.config.mesh import LAYERS_DIM, join_pairs, parse_layout
 from meshformer.config.modes import ModeKeys
 from meshformer.config.units import in_bytes
 from meshformer.models.base import MtfModel
@@ -102,9 +103,9 @@ def _without_loops(trainer: Trainer) -> Engine:
     if not any(x.spec.stack for x in trainer.engine.variables().values()):
         return trainer.engine
     model = type(trainer.engine.feeder.formats[ModeKeys.TRAIN])
-    twin = Trainer(
-        trainer.hparams.copy().update(scan_layers=False), seed=trainer.seed, model=cast(Any, model)
-    )
+    rules = (rule for rule in parse_layout(trainer.hparams.layout) if rule[0] != LAYERS_DIM)
+    hparams = trainer.hparams.copy().update(scan_layers=False, layout=join_pairs(rules))
+    twin = Trainer(hparams, seed=trainer.seed, model=cast(Any, model))
     twin.build(trainer.engine.feeder.example or {}, ModeKeys.TRAIN)
     twin.set_weights(trainer.get_weights())
     twin.engine.state = trainer.engine.state

@@ -92,6 +92,15 @@ def test_collectives_agree_with_numpy(impl, groups, n, dtype):
         assert_identical({name: y.astype(np.float32) for name, y in results.items()}, expected)
 
 
+def test_a_reduce_scatter_takes_no_more_memory_on_a_large_mesh():
+    def largest(devices):
+        values = {"batch_size": devices, "d_model": 192, "storage_layout": "d_model:all", **LM}
+        graph = traced(f"all:{devices}", "batch:all", **values).code.graph
+        return max(x.shape.num_elements() or 0 for op in graph.get_operations() for x in op.outputs)
+
+    assert largest(12) == largest(96) == largest(2)
+
+
 QKVO, WI = (
     "transformer/decoder/att_0/att/qkvo",
     "transformer/decoder/drd_1/dense_relu_dense/wi/kernel",

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 
 import meshformer as mf
+from benchmarks import planner_memory
 from meshformer import compat, planning
 from meshformer.compat import mtf, tf
 from meshformer.compiler import Compiler
 from meshformer.config.mesh import MeshSpec
-from meshformer.planning import advice, pictures
+from meshformer.planning import advice, hardware, pictures
 from meshformer.planning.costs import training_step
 from meshformer.planning.page import page
+from meshformer.program import Step, Target
 from tests.helpers import LM, VOCAB_SIZE, make_batch, overrides, tiny_hparams, tiny_trainer
 
 A100 = planning.profile("a100", 8)
@@ -107,6 +109,70 @@ def test_a_plan_equals_what_a_real_step_does(layout, values, monkeypatch):
         for variable in trainer.engine.variables().values()
     )
     assert plan.memory.at_peak["weights"] + plan.memory.at_peak["optimizer"] == held
+
+
+@pytest.mark.parametrize(
+    ("layout", "values"),
+    [
+        ("layers:a;d_ff:b", {"num_microbatches": 4, "pipeline_rounds": 2}),
+        ("batch:a", {"storage_layout": "d_model:a", "num_microbatches": 2}),
+    ],
+)
+def test_an_accelerator_is_priced_with_the_program_that_it_would_run(layout, values):
+    values = values | {"decoder_layers": ["drd"] * 4, "activation_dtype": "bfloat16"}
+    hparams = lm_hparams("a:2;b:2", layout, "auto", recompute_grads=True, **values)
+    plan = planning.make_plan(hparams, mf.MtfTransformer, A100)
+    compiler = Compiler(hparams, mf.MtfTransformer, Target("xla", "gpu"))
+    kinds = ["train", "accumulate"][: compiler.batch_format("train").passes]
+    programs = [compiler.program(Step(kind), compiler.check().signature) for kind in kinds]
+    moves = [move for program in programs for move in program.traffic]
+    assert (plan.mesh_impl, plan.flops.total) == ("xla", sum(x.flops for x in programs))
+    assert sum(group.count for group in plan.collectives) == len(moves)
+    assert sum(group.bytes for group in plan.collectives) == sum(move.bytes for move in moves)
+    assert plan.tokens_per_second == pytest.approx(4 * 8 / plan.seconds)
+    assert (plan.hidden_seconds > 0) == ("batch" in layout)
+
+
+def test_planned_memory_is_near_what_xla_reports():
+    sizes = "mesh_shape=batch:4,batch_size=64,decoder_layers=[drd],decoder_replicate_factor=24"
+    case = "cpu", "meshformer_lm_base", 1024, f"{sizes},{planner_memory.ON_A_CPU}"
+    assert abs(int(planner_memory.row(*case)[-1].rstrip("%"))) <= 15
+
+
+def test_a_real_model_is_planned_from_its_config_alone(cli, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    result = cli(
+        "plan", f"--warm_start_from={tmp_path}", "--devices=64", "--hardware=h100", "--json"
+    )
+    plan = json.loads(result.out)
+    assert (plan["parameters"], plan["fits"]) == (8_030_261_248, True)
+    assert 0.33 < plan["share_of_peak"] < 0.6 and "Sketching" in result.err
+    assert plan["hparams"].startswith("activation_dtype=bfloat16,max_length=2048,batch_size=512,")
+    # Split 64 ways, the gradients are held as the weights are, but for a block's or a table's.
+    memory = plan["estimated_memory"]["most"]
+    assert memory["weights"] == pytest.approx(4 * 8.03e9 / 64, rel=0.01)
+    assert memory["gradients"] < 6e9
+
+
+def test_over_slow_links_the_search_chooses_a_pipeline():
+    values = MIDDLING | {"decoder_layers": ["drd"] * 8, "batch_size": 64, "max_length": 63}
+    apart = A100.overridden(devices_per_host=1, host_link=1e9)
+    best = planning.rank_meshes(lm_hparams("", "", "xla", **values), mf.MtfTransformer, apart, 2)[0]
+    assert best.choice.layout == "layers:stage" and best.choice.num_microbatches > 1
+
+
+def test_an_unknown_device_is_named_and_can_be_described(monkeypatch, caplog):
+    for kind, name in [("NVIDIA H200", "h200"), ("TPU v5 lite", "tpu_v5e"), ("TPU v5p", "tpu_v5p")]:
+        monkeypatch.setattr(hardware, "accelerator", lambda kind=kind: (kind, None))
+        assert planning.profile(None, 1).name == name
+    monkeypatch.setattr(hardware, "accelerator", lambda: ("NVIDIA L40S", 48e9))
+    found = planning.profile(None, 1)
+    assert (found.name, found.half_flops) == ("NVIDIA L40S (unknown)", 362e12)
+    assert "does not know the NVIDIA L40S" in caplog.text
+    given = planning.profile("mi300x", 8, memory=192e9, flops=1307e12)
+    assert (given.name, given.memory, given.half_flops) == ("mi300x (unknown)", 192e9, 1307e12)
 
 
 def test_a_users_model_is_planned_from_its_own_graph():
@@ -261,6 +327,7 @@ def test_the_command_draws_the_mesh_and_writes_the_page(cli, tmp_path):
     ("flag", "message"),
     [
         ("--hardware=a10", "Did you mean a100"),
+        ("--warm_start_from=a/b", "one of --hparams_set and --warm_start_from"),
         ("--memory_gb=0", "not in the range"),
         ("--tflops=nan", "must be a number above 0"),
         ("--devices=0", "not in the range"),

@@ -12,7 +12,10 @@ from unittest import mock
 
 import pytest
 
+from benchmarks import planner_memory
 from benchmarks.gpu_kit import build
+from meshformer.backends.chips import CHIPS
+from meshformer.backends.xla.compiling import memory_of
 from meshformer.cli.main import run
 from meshformer.config.registry import LAYERS
 from meshformer.program import stored
@@ -221,6 +224,25 @@ def test_the_tpus_compiler_accepts_a_model_that_is_split_two_ways(cli, tmp_path,
     assert (report["accepted"], report["devices"], report["platform"]) == (True, 4, "tpu")
     assert report["memory"]["peak"] > report["memory"]["arguments"] > 0
     assert "made for platform=tpu, not cpu" in cli("train", *flags, "--precompiled", status=2).err
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="`make test-tpu` runs it")
+@pytest.mark.parametrize(
+    ("name", "ids", "overrides"),
+    [
+        (
+            "meshformer_llama_8b",
+            128256,
+            f"mesh_shape=batch:256,batch_size=256,{planner_memory.RECOMPUTED}",
+        ),
+        ("mtf_transformer_paper_lm_5", 32768, "mesh_shape=batch:8;model:32"),
+    ],
+)
+def test_the_tpus_compiler_accepts_a_large_model_on_a_pod(name, ids, overrides):
+    hparams = planner_memory.hparams_of(name, ids, overrides)
+    with mock.patch.dict(os.environ):
+        step = planner_memory.compiled(hparams, "tpu_v5e")
+    assert memory_of(step)["peak"] < CHIPS["tpu_v5e"].memory
 
 
 def test_a_tiny_form_of_the_gpu_kit(jax_alone, tmp_path, monkeypatch):
