@@ -134,7 +134,8 @@ def published_row(who: str, share: str, hardware: str, size: str, ids: int, over
     blocks, rate = hparams.decoder_layers.count("att"), plan.tokens_per_second / plan.mesh.size
     flops = 6 * (plan.parameters - ids * hparams.d_model)
     flops += 12 * blocks * hparams.num_heads * hparams.d_kv * hparams.max_length
-    run = f"{plan.parameters / 1e9:.0f}B on {plan.mesh.size} × {hardware}{' (too large)' * bool(plan.missing)}"
+    run = f"{plan.parameters / 1e9:.0f}B on {plan.mesh.size} × {hardware}"
+    run += " (too large)" * bool(plan.missing)
     return [
         run,
         f"{rate:,.0f}",

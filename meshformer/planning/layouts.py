@@ -87,7 +87,7 @@ class Layouts:
     def over(self, devices: int) -> Iterator[Choice]:
         """Every mesh of `devices` with its layouts. Only the first axis may split nothing.
 
-        A pipeline sends the least, so its axis comes before the others, and may cross hosts.
+        The axes that suffer least from crossing hosts come first: a pipeline's, then the batch's.
         """
         for stages in (
             n for n in range(1, self.blocks + 1) if math.gcd(self.blocks, devices) % n == 0
@@ -97,7 +97,8 @@ class Layouts:
                 axes = {str(index): size for index, size in enumerate(sizes)}
                 for layout in self._unstaged(axes):
                     uses_all = set(layout.values()) >= axes.keys() - {"0"}
-                    if uses_all and self._is_thorough(layout, axes):
+                    is_in_order = layout.get("batch", "0") == "0" or "0" not in layout.values()
+                    if uses_all and is_in_order and self._is_thorough(layout, axes):
                         names = _axis_names(axes, layout)
                         rules = [(dim, names[axis]) for dim, axis in layout.items()]
                         yield Choice(

@@ -18,7 +18,8 @@ from meshformer.planning.layouts import Layouts
 from meshformer.program import Target
 from meshformer.program.shapes import BatchShapes, mesh_spec
 
-FINALISTS = 5
+# How many layouts are traced. TensorFlow's are sketched less well, and XLA's models are larger.
+FINALISTS = {"simd": 5, "xla": 3}
 # For each number of stages, this many of the fastest layouts are also tried with the ways to save
 # memory, and so is each that is smaller than all faster ones.
 _SHORTLIST = 6
@@ -157,8 +158,8 @@ class _Search:
         refusal = MeshformerError("no layout is legal on this mesh.")
         # What the sketches have missed of the memory of plans that did not fit.
         correction, fastest = 1.0, float("inf")
-        left = list(candidates)
-        while left and len(plans) < FINALISTS + 2 * (fastest == float("inf")):
+        left, most = list(candidates), FINALISTS[self._target.mesh_impl]
+        while left and len(plans) < most + 2 * (fastest == float("inf")):
             fitting = (c for c in left if c.memory * correction <= self._hardware.memory)
             hopeful = next(fitting, None)
             candidate = hopeful or min(left, key=lambda c: c.memory)
@@ -166,7 +167,7 @@ class _Search:
                 break
             left.remove(candidate)
             self.progress(
-                min(1, 0.4 + 0.6 * len(plans) / FINALISTS), f"Tracing {candidate.choice.mesh_shape}"
+                min(1, 0.4 + 0.6 * len(plans) / most), f"Tracing {candidate.choice.mesh_shape}"
             )
             try:
                 hparams = candidate.choice.applied(self._hparams)
