@@ -46,10 +46,13 @@ class Groups:
 
 def places_in_line(lines: tf.Tensor, behind: tf.Tensor | int = 0) -> tf.Tensor:
     """How many entries of a vector come before each in the same line. Those `behind` go last."""
-    keys = 2 * lines + behind
-    order = tf.argsort(keys, stable=True)
-    keys = tf.gather(keys, order)
-    places = tf.range(lines.shape[0]) - tf.searchsorted(keys, keys // 2 * 2)
+    order, index = tf.argsort(2 * lines + behind, stable=True), tf.range(lines.shape[0])
+    # Not `tf.searchsorted`, for which XLA compares every entry with every other.
+    ordered = tf.gather(lines, order)
+    begins = tf.pad(tf.cast(ordered[1:] > ordered[:-1], tf.int32), [[1, 0]])
+    line = tf.cumsum(begins)
+    starts = tf.math.unsorted_segment_sum(index * begins, line, lines.shape[0])
+    places = index - tf.gather(starts, line)
     return tf.scatter_nd(order[:, None], places, lines.shape)
 
 
