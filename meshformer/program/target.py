@@ -13,7 +13,7 @@ class Tiling(NamedTuple):
     loss_rows: int
     attention_elements: int
     attention_rows: int
-    # The least and the most of a tile of dropless experts.
+    # The least and the most rows of a tile of dropless experts.
     expert_rows: tuple[int, int] = 64, 512
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from meshformer.program.target import CACHE_TILING, Target
 from tests.helpers import (
     NO_DROPOUT,
     assert_close,
@@ -53,8 +54,9 @@ def test_training_evaluation_and_decoding_all_match_numpy():
 
 
 @pytest.mark.parametrize(("layer", "impl"), [("moe", "simd"), ("hmoe", "xla")])
-def test_gradients_are_those_of_experts_with_room_for_all(layer, impl):
+def test_gradients_are_those_of_experts_with_room_for_all(layer, impl, monkeypatch):
     """Most tokens are the same, so a few experts fill several tiles and others get nothing."""
+    monkeypatch.setattr(Target, "tiling", CACHE_TILING._replace(expert_rows=(2, 8)))
     values = DROPLESS | {"moe_top_k": 0, "moe_num_experts": 32, "moe_expert_x": 4}
     values |= {"decoder_layers": [layer] * 2, "max_length": 64, "moe_expert_y": 8}
     values |= {"position_encoding": "rotary", "batch_size": 2, **NO_DROPOUT}

@@ -1,0 +1,223 @@
+"""One device's dropless experts: tokens are sorted by expert, and multiplied a tile at a time.
+
+As in MegaBlocks, each expert's rows are filled up to whole tiles, of which the last may be a
+smaller one. Loops run the tiles that are in use, so all shapes are fixed, and yet the work follows
+the tokens.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from meshformer.compat import expect_turns, tf, tf2xla
+from meshformer.ops.activation import activated, apply_activation
+from meshformer.ops.base import to_float32
+from meshformer.ops.fusion import fused
+from meshformer.ops.routing import places_in_line
+
+
+class Tiles(NamedTuple):
+    """Where those of each size end, each one's expert, and [tiles, rows] of choices, or -1."""
+
+    ends: tf.Tensor
+    experts: tf.Tensor
+    choices: tf.Tensor
+
+
+class _Tile(NamedTuple):
+    # Its first row, if all the tiles lie one after the other.
+    start: tf.Tensor
+    expert: tf.Tensor
+    # A row that only fills the tile reads the last token with a gate of zero, and adds its results
+    # to a spare token and choice after the last.
+    sources: tf.Tensor
+    tokens: tf.Tensor
+    choices: tf.Tensor
+    gates: tf.Tensor
+
+
+def _rows(x: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(x, [-1, x.shape[-1]])
+
+
+class Buffers:
+    """Sums and stacks of which a loop changes a few rows at a time, and must not copy the rest."""
+
+    def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
+        return tf.zeros(shape, dtype)
+
+    def add(self, total: tf.Tensor, rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        return tf.tensor_scatter_nd_add(total, rows[:, None], to_float32(x))
+
+    def add_one(self, total: tf.Tensor, index: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        x = total[index] + tf.cast(x, total.dtype)
+        return tf2xla().dynamic_update_slice(total, x[None], tf.stack([index, 0, 0]))
+
+    def put(self, rows: tf.Tensor, start: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        """Into rows that are still zeros."""
+        return tf2xla().dynamic_update_slice(rows, x, tf.stack([start, 0]))
+
+
+class InPlaceBuffers(Buffers):
+    """TensorFlow's own scatter copies its whole input on a CPU."""
+
+    def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
+        return tf.raw_ops.Empty(shape=list(shape), dtype=dtype, init=True)
+
+    def add(self, total: tf.Tensor, rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.InplaceAdd(x=total, i=rows, v=tf.cast(x, total.dtype))
+
+    def add_one(self, total: tf.Tensor, index: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        return self.add(total, index[None], x[None])
+
+    def put(self, rows: tf.Tensor, start: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+        return self.add(rows, start + tf.range(x.shape[0]), x)
+
+
+@fused
+def _gated(x: tf.Tensor, gates: tf.Tensor) -> tf.Tensor:
+    return to_float32(x) * gates[:, None]
+
+
+@fused
+def _through_gates(
+    activation: str, dhidden: tf.Tensor, gates: tf.Tensor, *linear: tf.Tensor
+) -> tuple[tf.Tensor, ...]:
+    """The gated hidden units, and the gradients of the gates and of the `linear` parts."""
+    inputs = [tf.identity(x) for x in (gates, *linear)]
+    hidden = to_float32(apply_activation(activation, *inputs[1:])) * inputs[0][:, None]
+    return tf.cast(hidden, dhidden.dtype), *tf.gradients(hidden, inputs, to_float32(dhidden))
+
+
+@dataclass(frozen=True)
+class TileKernel:
+    """One device's work: `tokens` choose `each` of `experts`, and it holds `held` of those."""
+
+    tokens: int
+    each: int
+    experts: int
+    held: int
+    activation: str
+    tile_rows: tuple[int, int]
+    keeps: bool
+    buffers: Buffers
+
+    @property
+    def sizes(self) -> list[int]:
+        """The rows of a tile, largest first. Each costs a pass over its expert's weights."""
+        share, (least, most) = self.tokens * self.each / self.experts, self.tile_rows
+        rows = min(most, max(share, min(least, 4 * share), 1))
+        largest = min(self.tokens, 2 ** math.floor(math.log2(rows)))
+        return [largest // part for part in (1, 2, 4) if part == 1 or largest // part >= least]
+
+    @property
+    def _most(self) -> tuple[int, int]:
+        """Tiles, and their rows, however the tokens choose."""
+        rows, (largest, *smaller) = self.tokens * min(self.each, self.held), self.sizes
+        started = min(rows, self.held)
+        filling = largest - smaller[0] if smaller else largest
+        return rows // largest + started, rows + started * filling
+
+    def sort(self, experts: tf.Tensor) -> Tiles:
+        """`experts` has each choice's among those held here, or -1."""
+        most, largest = self._most[0], self.sizes[0]
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(experts), experts, self.held)
+        tiles = (counts + largest - 1) // largest
+        ends = tf.cumsum(tiles)
+        rows = tf.gather(ends - tiles, tf.maximum(experts, 0)) * largest + places_in_line(experts)
+        choices = tf.math.unsorted_segment_sum(
+            tf.range(experts.shape[0]) + 1, tf.where(experts >= 0, rows, -1), most * largest
+        )
+        choices, owners = (
+            tf.reshape(choices - 1, [most, -1]),
+            tf.searchsorted(ends, tf.range(most), "right"),
+        )
+        # [tiles, sizes]: whether it needs a larger one than the next size.
+        needs = tf.cast(tf.gather(choices, [*self.sizes[1:], 0], axis=1) >= 0, tf.int32)
+        order = tf.argsort(-tf.reduce_sum(needs, 1), stable=True)
+        return Tiles(tf.reduce_sum(needs, 0), tf.gather(owners, order), tf.gather(choices, order))
+
+    def _loop(self, tiles: Tiles, gates: tf.Tensor, turn: Callable[..., Any], *sums: Any) -> Any:
+        gates = tf.concat([tf.reshape(gates, [-1]), [0.0]], 0)
+        all_choices = tf.where(tiles.choices < 0, self.tokens * self.each, tiles.choices)
+
+        def body(size: int, number: tf.Tensor, start: tf.Tensor, sums: Any) -> Any:
+            choices = all_choices[number][:size]
+            tokens = choices // self.each
+            rows = tf.minimum(tokens, self.tokens - 1), tokens, choices, tf.gather(gates, choices)
+            return number + 1, start + size, turn(_Tile(start, tiles.experts[number], *rows), *sums)
+
+        state, usual_rows = (0, 0, sums), self.tokens * self.each * self.held / self.experts
+        for size, end in zip(self.sizes, tf.unstack(tiles.ends), strict=True):
+            state = tf.while_loop(
+                lambda number, *_, end=end: number < end,
+                functools.partial(body, size),
+                state,
+                parallel_iterations=1,
+            )
+            expect_turns(state[0], usual_rows / size * (size == self.sizes[0]))
+        return state[2]
+
+    def _by_expert(self, kernels: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [tf.reshape(x, [self.held, *x.shape[-2:]]) for x in kernels]
+
+    def forward(self, tiles: Tiles, x: tf.Tensor, gates: tf.Tensor, *kernels: tf.Tensor) -> Any:
+        """The float32 results and, if it `keeps` them, the products with each of the `ups`."""
+        rows, (down, *ups) = _rows(x), self._by_expert(kernels)
+
+        def turn(tile: _Tile, y: tf.Tensor, *kept: tf.Tensor) -> Any:
+            inputs = tf.gather(rows, tile.sources)
+            linear = [tf.matmul(inputs, up[tile.expert]) for up in ups]
+            outputs = tf.matmul(activated(self.activation, *linear), down[tile.expert])
+            y, pairs = (
+                buffers.add(y, tile.tokens, _gated(outputs, tile.gates)),
+                zip(kept, linear, strict=False),
+            )
+            return y, *(buffers.put(stack, tile.start, part) for stack, part in pairs)
+
+        buffers, shape = self.buffers, [self._most[1], down.shape[1]]
+        kept = [buffers.zeros(shape, x.dtype) for _ in ups if self.keeps]
+        y = buffers.zeros([self.tokens + 1, x.shape[-1]])
+        y, *kept = self._loop(tiles, gates, turn, y, *kept)
+        return tf.reshape(y[:-1], x.shape), *kept
+
+    def backward(
+        self,
+        tiles: Tiles,
+        kept: list[tf.Tensor],
+        dy: tf.Tensor,
+        inputs: list[tf.Tensor],
+        count: int,
+    ) -> tuple[tf.Tensor, ...]:
+        """Float32 gradients of the first `count` of the forward pass's `inputs`."""
+        x, gates, *kernels = inputs
+        rows, drows, (down, *ups) = _rows(x), _rows(dy), self._by_expert(kernels)
+
+        def turn(tile: _Tile, dx: tf.Tensor, dgates: tf.Tensor, *dkernels: tf.Tensor) -> Any:
+            given, doutputs = (tf.gather(source, tile.sources) for source in (rows, drows))
+            own = [up[tile.expert] for up in ups]
+            linear = [tf.slice(x, [tile.start, 0], [given.shape[0], x.shape[1]]) for x in kept]
+            linear = linear or [tf.matmul(given, w) for w in own]
+            dhidden = tf.matmul(doutputs, down[tile.expert], transpose_b=True)
+            hidden, dgate, *dlinear = _through_gates(self.activation, dhidden, tile.gates, *linear)
+            parts = [tf.matmul(d, w, transpose_b=True) for d, w in zip(dlinear, own, strict=True)]
+            factors = [(hidden, doutputs), *((given, part) for part in dlinear)]
+            return (
+                buffers.add(dx, tile.tokens, tf.add_n(parts)),
+                buffers.add(dgates, tile.choices, dgate),
+                *(
+                    buffers.add_one(total, tile.expert, tf.matmul(a, b, transpose_a=True))
+                    for total, (a, b) in zip(dkernels, factors, strict=False)
+                ),
+            )
+
+        buffers, spare = (
+            self.buffers,
+            [[self.tokens + 1, x.shape[-1]], [self.tokens * self.each + 1]],
+        )
+        shapes = [*spare, down.shape, *(up.shape for up in ups)][:count]
+        dx, dgates, *dkernels = self._loop(tiles, gates, turn, *map(buffers.zeros, shapes))
+        grads = dx[:-1], dgates[:-1], *dkernels
+        return tuple(tf.reshape(d, like.shape) for d, like in zip(grads, inputs, strict=False))
