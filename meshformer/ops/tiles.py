@@ -43,16 +43,24 @@ def _rows(x: tf.Tensor) -> tf.Tensor:
 
 
 class Buffers:
-    """Sums and stacks of which a loop changes a few rows at a time, and must not copy the rest."""
+    """Sums and stacks of which a loop reads or changes a few rows at a time, without copying."""
 
     def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
         return tf.zeros(shape, dtype)
+
+    def take(self, x: tf.Tensor, start: tf.Tensor, count: int) -> tf.Tensor:
+        # For `tf.slice`, the tracer would try to work out `start`, by running the loops before it.
+        corner, shape = tf.stack([start, *[0] * (x.shape.rank - 1)]), [count, *x.shape[1:]]
+        return tf.reshape(tf2xla().dynamic_slice(x, corner, shape), shape)
+
+    def take_one(self, x: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+        return tf.squeeze(self.take(x, index, 1), 0)
 
     def add(self, total: tf.Tensor, rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         return tf.tensor_scatter_nd_add(total, rows[:, None], to_float32(x))
 
     def add_one(self, total: tf.Tensor, index: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-        x = total[index] + tf.cast(x, total.dtype)
+        x = self.take_one(total, index) + tf.cast(x, total.dtype)
         return tf2xla().dynamic_update_slice(total, x[None], tf.stack([index, 0, 0]))
 
     def put(self, rows: tf.Tensor, start: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -65,6 +73,9 @@ class InPlaceBuffers(Buffers):
 
     def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
         return tf.raw_ops.Empty(shape=list(shape), dtype=dtype, init=True)
+
+    def take(self, x: tf.Tensor, start: tf.Tensor, count: int) -> tf.Tensor:
+        return tf.reshape(x[start : start + count], [count, *x.shape[1:]])
 
     def add(self, total: tf.Tensor, rows: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.InplaceAdd(x=total, i=rows, v=tf.cast(x, total.dtype))
@@ -140,14 +151,18 @@ class TileKernel:
         return Tiles(tf.reduce_sum(needs, 0), tf.gather(owners, order), tf.gather(choices, order))
 
     def _loop(self, tiles: Tiles, gates: tf.Tensor, turn: Callable[..., Any], *sums: Any) -> Any:
-        gates = tf.concat([tf.reshape(gates, [-1]), [0.0]], 0)
+        gates, take = tf.concat([tf.reshape(gates, [-1]), [0.0]], 0), self.buffers.take_one
         all_choices = tf.where(tiles.choices < 0, self.tokens * self.each, tiles.choices)
 
         def body(size: int, number: tf.Tensor, start: tf.Tensor, sums: Any) -> Any:
-            choices = all_choices[number][:size]
+            choices = take(all_choices, number)[:size]
             tokens = choices // self.each
             rows = tf.minimum(tokens, self.tokens - 1), tokens, choices, tf.gather(gates, choices)
-            return number + 1, start + size, turn(_Tile(start, tiles.experts[number], *rows), *sums)
+            return (
+                number + 1,
+                start + size,
+                turn(_Tile(start, take(tiles.experts, number), *rows), *sums),
+            )
 
         state, usual_rows = (0, 0, sums), self.tokens * self.each * self.held / self.experts
         for size, end in zip(self.sizes, tf.unstack(tiles.ends), strict=True):
@@ -169,8 +184,10 @@ class TileKernel:
 
         def turn(tile: _Tile, y: tf.Tensor, *kept: tf.Tensor) -> Any:
             inputs = tf.gather(rows, tile.sources)
-            linear = [tf.matmul(inputs, up[tile.expert]) for up in ups]
-            outputs = tf.matmul(activated(self.activation, *linear), down[tile.expert])
+            linear = [tf.matmul(inputs, buffers.take_one(up, tile.expert)) for up in ups]
+            outputs = tf.matmul(
+                activated(self.activation, *linear), buffers.take_one(down, tile.expert)
+            )
             y, pairs = (
                 buffers.add(y, tile.tokens, _gated(outputs, tile.gates)),
                 zip(kept, linear, strict=False),
@@ -197,10 +214,10 @@ class TileKernel:
 
         def turn(tile: _Tile, dx: tf.Tensor, dgates: tf.Tensor, *dkernels: tf.Tensor) -> Any:
             given, doutputs = (tf.gather(source, tile.sources) for source in (rows, drows))
-            own = [up[tile.expert] for up in ups]
-            linear = [tf.slice(x, [tile.start, 0], [given.shape[0], x.shape[1]]) for x in kept]
+            own = [buffers.take_one(up, tile.expert) for up in ups]
+            linear = [buffers.take(x, tile.start, given.shape[0]) for x in kept]
             linear = linear or [tf.matmul(given, w) for w in own]
-            dhidden = tf.matmul(doutputs, down[tile.expert], transpose_b=True)
+            dhidden = tf.matmul(doutputs, buffers.take_one(down, tile.expert), transpose_b=True)
             hidden, dgate, *dlinear = _through_gates(self.activation, dhidden, tile.gates, *linear)
             parts = [tf.matmul(d, w, transpose_b=True) for d, w in zip(dlinear, own, strict=True)]
             factors = [(hidden, doutputs), *((given, part) for part in dlinear)]
