@@ -94,7 +94,7 @@ def test_collectives_agree_with_numpy(impl, groups, n, dtype):
 
 def test_a_reduce_scatter_takes_no_more_memory_on_a_large_mesh():
     def largest(devices):
-        values = {"batch_size": devices, "d_model": 192, "storage_layout": "d_model:all", **LM}
+        values = {"batch_size": devices, "d_model": 192, "storage_layout": "d_model:all"}
         graph = traced(f"all:{devices}", "batch:all", **values).code.graph
         return max(x.shape.num_elements() or 0 for op in graph.get_operations() for x in op.outputs)
 

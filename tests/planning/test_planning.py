@@ -66,8 +66,12 @@ def test_512_devices_are_planned_without_a_variable(cli, monkeypatch):
     flags = "--hparams_set=mtf_transformer_paper_lm_5", "--vocab_size=32768", "--json"
     plan = json.loads(cli("plan", *flags).out)
     assert (round(plan["parameters"] / 1e9, 2), plan["devices"], plan["fits"]) == (4.9, 512, True)
-    # Six FLOPs a weight and token, and a little for attention.
-    assert plan["flops"]["total"] == pytest.approx(6 * plan["parameters"] * 256 * 256, rel=0.04)
+    # Six FLOPs a weight and token, and seven products of attention in each block.
+    hparams = mf.get_hparams("mtf_transformer_paper_lm_5")
+    scores = hparams.decoder_layers.count("att") * hparams.num_heads * hparams.d_kv * 256
+    looked_up = (32768 + 256) * hparams.d_model
+    flops = (6 * (plan["parameters"] - looked_up) + 14 * scores) * 256 * 256
+    assert plan["flops"]["total"] == pytest.approx(flops, rel=1e-4)
     assert plan["estimated_memory"]["at_peak"]["weights"] == pytest.approx(4.9e9 / 8, rel=0.01)
 
 
@@ -158,6 +162,7 @@ def test_a_real_model_is_planned_from_its_config_alone(cli, tmp_path):
 
 def test_over_slow_links_the_search_chooses_a_pipeline():
     values = MIDDLING | {"decoder_layers": ["drd"] * 8, "batch_size": 64, "max_length": 63}
+    values["d_ff"] = 32768
     apart = A100.overridden(devices_per_host=1, host_link=1e9)
     best = planning.rank_meshes(lm_hparams("", "", "xla", **values), mf.MtfTransformer, apart, 2)[0]
     assert best.choice.layout == "layers:stage" and best.choice.num_microbatches > 1
