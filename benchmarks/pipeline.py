@@ -4,7 +4,7 @@ import dataclasses
 
 from benchmarks.contest import Contestant, milliseconds, print_table, race, ratio, started
 from benchmarks.contestants.ours import trainer_for
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DATA_PARALLEL, WORKLOADS
 
 MODEL = {"layers": 8, "batch": 32}
 STAGES = "mesh_shape=stage:{},layout=layers:stage,num_microbatches=8,"
@@ -13,6 +13,7 @@ FIELD = {
     "the same in 8 microbatches": ("mesh_shape=,num_microbatches=8", 1),
     "two stages, two cores": (STAGES.format(2), 2),
     "the same in 2 rounds": (STAGES.format(2) + "pipeline_rounds=2", 2),
+    "the batch split instead, two cores": (DATA_PARALLEL, 2),
 }
 
 
@@ -33,12 +34,13 @@ def main() -> None:
         for name, (hparams, cores) in FIELD.items()
     }
     with started(field):
-        seconds = race(field, 9)
-    best = list(map(min, *list(seconds.values())[:2]))
+        seconds = race(field, 7)
+    whole, parts, *_ = seconds.values()
+    losses = {name: f"{x.warm_up[-1]['result']:.6f}" for name, x in field.items()}
     print_table(
-        ["", "ms", "Speed ÷ the faster of the first two", "Third loss"],
+        ["", "ms", "Speed ÷ the first row's", "÷ the second's", "Third loss"],
         [
-            [name, milliseconds(x), ratio(best, x), f"{field[name].warm_up[-1]['result']:.6f}"]
+            [name, milliseconds(x), ratio(whole, x), ratio(parts, x), losses[name]]
             for name, x in seconds.items()
         ],
     )
