@@ -43,6 +43,10 @@ class Result(NamedTuple):
     err: str
 
 
+def lm(*layers, **values):
+    return {"transformer_type": "decoder", "decoder_layers": list(layers), **values}
+
+
 def tiny_hparams(mesh_shape="", layout="", mesh_impl="simd", **values):
     """Dropout and label smoothing are on, as in Tensor2Tensor."""
     mesh = {"mesh_shape": mesh_shape, "layout": layout, "mesh_impl": mesh_impl}

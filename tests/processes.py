@@ -97,6 +97,16 @@ class Process:
         pid = self.popen.pid
         return [int(n) for n in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
+    def kill_with_workers(self):
+        """Kills the launcher outright, whose workers must then end by themselves."""
+        workers = self.children()
+        self.popen.send_signal(signal.SIGKILL)
+        self.finish(-signal.SIGKILL)
+        deadline = time.monotonic() + 30
+        while any(map(is_running, workers)):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
 
 def is_running(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
@@ -127,11 +137,5 @@ def kill_at_random(arguments, folder, choose, during_save):
             process.wait_until(lambda: any(folder.glob("checkpoints/.step-*")), pause=0)
         else:
             time.sleep(choose.uniform(0, 0.02))
-        workers = process.children()
-        process.popen.send_signal(signal.SIGKILL)
-        process.finish(-signal.SIGKILL)
-    deadline = time.monotonic() + 30
-    while any(map(is_running, workers)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+        process.kill_with_workers()
     return any(folder.glob("checkpoints/.step-*"))

@@ -11,7 +11,7 @@ from meshformer.compat import mtf, tf
 from meshformer.compiler.loops import Loop, Users, block_of, lower_all, reduced
 from meshformer.compiler.meshes.base import Block
 from meshformer.compiler.meshes.single_program import Laps, Term, own
-from meshformer.ops.base import Devices, LaidOut
+from meshformer.ops.base import Devices, LaidOut, unreduced
 from meshformer.ops.loop import (
     Microbatches,
     Stacked,
@@ -66,12 +66,11 @@ class Tapes:
 
 def _over_stages(on: Devices, x: LaidOut, tensor: mtf.Tensor, axis: int) -> LaidOut:
     """The sum of all stages' [microbatches, ...], laid out as `tensor` is."""
-    x, others = getattr(x, "laid_out_input", x), getattr(x, "mesh_axes", [])
+    x, others = unreduced(x)
     if not (dim := microbatch_of(tensor)):
         return on.pending(on.map(tf.squeeze, x, 0), [*others, axis])
-    if (split := on.axis(dim)) == axis:
-        return on.pending(on.impl.reduce_scatter(x, axis, 0), others)
-    return on.pending(x if split is None else on.impl.allsplit(x, split, 0), [*others, axis])
+    x, left = on.scattered(x, [axis], [(split, 0) for split in on.axes([dim])])
+    return on.pending(x, others + left)
 
 
 class Pipeline(Loop):

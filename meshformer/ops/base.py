@@ -32,6 +32,13 @@ def reshape(x: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
     return x if x.shape.as_list() == list(shape) else tf.reshape(x, shape)
 
 
+def unreduced(x: LaidOut) -> tuple[LaidOut, list[int]]:
+    """Each device's own term, and the mesh axes over which a sum is still to be taken."""
+    if isinstance(x, mtf.LazyAllreduceSum):
+        return x.laid_out_input, sorted(x.mesh_axes)
+    return x, []
+
+
 class Devices:
     """The mesh, as the lowering of an operation sees it."""
 
@@ -119,6 +126,19 @@ class Devices:
         if hasattr(self.impl, "reduce_scatter"):
             return self.impl.reduce_scatter(x, axis, index)
         return self.impl.allsplit(self.impl.allreduce(x, [axis], "SUM"), axis, index)
+
+    def scattered(
+        self, x: LaidOut, axes: Sequence[int], cuts: Iterable[tuple[int, int]]
+    ) -> tuple[LaidOut, list[int]]:
+        """Cuts a sum over `axes` by (mesh axis, tensor axis). Also gives the axes left to sum."""
+        left = list(axes)
+        for axis, index in cuts:
+            if axis in left:
+                left.remove(axis)
+                x = self.reduce_scatter(x, axis, index)
+            else:
+                x = self.impl.allsplit(x, axis, index)
+        return x, left
 
     def stacked(self, x: LaidOut, dim: mtf.Dimension) -> LaidOut:
         """The `x` of every device along `dim`'s axis, on a new first axis."""

@@ -43,12 +43,7 @@ class _Placing:
         is_kernel = op.hidden in tensor.shape.dims
         own_tokens = [dim for dim in op.tokens if dim not in self.gathered]
         axes = on.axes(own_tokens if is_kernel else [*op.experts, op.hidden])
-        for axis, index in self._cuts(tensor):
-            if axis in axes:
-                axes.remove(axis)
-                x = on.reduce_scatter(x, axis, index)
-            else:
-                x = on.impl.allsplit(x, axis, index)
+        x, axes = on.scattered(x, axes, self._cuts(tensor))
         return on.pending(on.map(tf.cast, x, tensor.dtype), axes)
 
 

@@ -26,12 +26,13 @@ from meshformer.planning.memory import OVERHEAD, Memory, family, memory_of
 from meshformer.planning.op_trace import OpTrace
 from meshformer.planning.simulation import Simulation
 from meshformer.program import Batch, Role, Target, Transfer, VariableSpec
+from meshformer.program.shapes import BATCH_DIMS
 
 # How many shapes of weights, and of activations, a plan shows.
 MAIN_TENSORS = 4
 # How much of the collectives that may run beside products does so.
 _OVERLAP = 0.9
-_TOKEN_DIMS = ("batch", "outer_batch", "inner_batch", "length")
+_TOKEN_DIMS = (*BATCH_DIMS, "length")
 
 
 class Choice(NamedTuple):

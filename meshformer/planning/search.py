@@ -16,7 +16,7 @@ from meshformer.planning.costs import Choice, Plan, compiler_for, make_plan, tra
 from meshformer.planning.hardware import Hardware
 from meshformer.planning.layouts import Layouts
 from meshformer.program import Target
-from meshformer.program.shapes import BatchShapes, mesh_spec
+from meshformer.program.shapes import BATCH_DIMS, BatchShapes, mesh_spec
 
 # How many layouts are traced. TensorFlow's are sketched less well, and XLA's models are larger.
 FINALISTS = {"simd": 5, "xla": 3}
@@ -88,7 +88,7 @@ class _Search:
 
         def brevity(choice: Choice) -> tuple[int, ...]:
             mesh = self.mesh(choice)
-            rows = mesh.parts("batch", "outer_batch", "inner_batch")
+            rows = mesh.parts(*BATCH_DIMS)
             return mesh.parts(LAYERS_DIM), mesh.parts("length"), -rows
 
         briefest = min(choices, key=brevity)

@@ -9,7 +9,7 @@ from meshformer.config.mesh import LAYERS_DIM, MICROBATCH_DIM, MeshSpec
 
 # Rows are padded to max_length, or a half, a quarter... of it, down to this many tokens.
 SHORTEST_LENGTH = 32
-_BATCH_DIMS = ("batch", "outer_batch", "inner_batch")
+BATCH_DIMS = ("batch", "outer_batch", "inner_batch")
 
 
 def mesh_spec(hparams: HParams) -> MeshSpec:
@@ -51,5 +51,5 @@ class BatchShapes:
         """A batch that can be neither split nor filled up runs whole on every device."""
         if rows % self.row_multiple == 0:
             return self.mesh
-        layout = {dim: axis for dim, axis in self.mesh.layout.items() if dim not in _BATCH_DIMS}
+        layout = {dim: axis for dim, axis in self.mesh.layout.items() if dim not in BATCH_DIMS}
         return dataclasses.replace(self.mesh, layout=layout)

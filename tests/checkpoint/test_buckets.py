@@ -4,10 +4,8 @@ import contextlib
 import gzip
 import json
 import re
-import signal
 import subprocess
 import sys
-import time
 import uuid
 
 import fsspec
@@ -22,7 +20,7 @@ from meshformer.data import DataSpec, prepare
 from meshformer.data.readers.files import find_files
 from meshformer.interop.huggingface.files import Tensors
 from tests.helpers import ENVIRONMENT, LM, ROOT, T2T, assert_identical, metrics, tiny_trainer
-from tests.processes import Process, is_running, training_flags, without
+from tests.processes import Process, training_flags, without
 
 VALUE = np.arange(24, dtype=np.float32).reshape(6, 4)
 ROWS = [(slice(0, 3), slice(0, 4)), (slice(3, 6), slice(0, 4))]
@@ -156,13 +154,7 @@ def test_two_workers_killed_in_a_save_resume_to_the_same_run(server, place, cli,
         Process([*flags, f"--output_dir={run}", "--workers=2"], server.environment) as process,
     ):
         process.wait_until(is_stalled)
-        workers = process.children()
-        process.popen.send_signal(signal.SIGKILL)
-        process.finish(-signal.SIGKILL)
-        deadline = time.monotonic() + 30
-        while any(map(is_running, workers)):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        process.kill_with_workers()
     assert "Resuming from step 2" in cli(*flags, f"--output_dir={run}").err
     cli(*flags, f"--output_dir={whole}")
     assert_identical(mf.load(str(run)).get_weights(), mf.load(whole).get_weights())

@@ -18,6 +18,7 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     assert_same_as_unsplit,
+    lm,
     loss_curve,
     make_batch,
     packed_batch,
@@ -26,10 +27,6 @@ from tests.helpers import (
 )
 
 WAYS = [{}, {"beam_size": 2}, {"sampling_temp": 1.0}]
-
-
-def lm(*layers, **values):
-    return {"transformer_type": "decoder", "decoder_layers": list(layers), **values}
 
 
 def looped(trainer):

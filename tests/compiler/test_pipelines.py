@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     assert_same_as_unsplit,
+    lm,
     loss_curve,
     make_batch,
     packed_batch,
@@ -24,10 +25,6 @@ from tests.helpers import (
 )
 
 IMPLS = ["simd", "xla"]
-
-
-def lm(*layers, **values):
-    return {"transformer_type": "decoder", "decoder_layers": list(layers), **values}
 
 
 def assert_same_steps(trainer, plain, steps=2):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from meshformer.compat import expect_turns, mtf, tf
 from meshformer.compiler.meshes.base import Block, LaidOutTensor, SlicedMesh
 from meshformer.config.mesh import MeshSpec
-from meshformer.ops.base import Devices, LaidOut
+from meshformer.ops.base import Devices, LaidOut, unreduced
 from meshformer.program import Target
 
 
@@ -149,7 +149,7 @@ class SingleProgramMesh(SlicedMesh):
             nests[:] = after, x, terms = turn(index, packed(carry, given))
             written[:] = [i for i, cell in enumerate(cells) if cell.value is not values[i]]
             # A pending all-reduce is taken once, of the sum.
-            addends = flat([getattr(y.value, "laid_out_input", y.value) for y in terms])
+            addends = flat([unreduced(y.value)[0] for y in terms])
             counts = [self.block.is_active] if self.block and laps else []
             places = [tf.constant(0) if y.index is None else y.index for y in terms]
             changed = [cells[i].value for i in written]
@@ -202,7 +202,7 @@ class SingleProgramMesh(SlicedMesh):
 
     def _total(self, term: Term, sums: tf.Tensor) -> LaidOut:
         total = LaidOutTensor([tf.squeeze(sums, 0) if term.index is None else sums])
-        return Devices(self).pending(total, getattr(term.value, "mesh_axes", ()))
+        return Devices(self).pending(total, unreduced(term.value)[1])
 
 
 def _counted(count: int, body: Callable[..., Any], state: Sequence[Any], idle: int = 0) -> Any:

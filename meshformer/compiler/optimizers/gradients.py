@@ -5,13 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from meshformer.compat import mtf, tf
 from meshformer.compiler.meshes.base import SlicedVariable
-from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
-
-
-def _pending(x: LaidOut) -> tuple[LaidOut, list[int]]:
-    if isinstance(x, mtf.LazyAllreduceSum):
-        return x.laid_out_input, sorted(x.mesh_axes)
-    return x, []
+from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32, unreduced
 
 
 def _buckets(sizes: dict[int, int], limit: int) -> Iterator[list[int]]:
@@ -35,7 +29,7 @@ def summed_together(on: Devices, values: Sequence[LaidOut], bucket_bytes: int) -
     results = list(values)
     groups: dict[tuple[int, ...], dict[int, int]] = {}
     for index, value in enumerate(values):
-        results[index], axes = _pending(value)
+        results[index], axes = unreduced(value)
         if axes:
             groups.setdefault(tuple(axes), {})[index] = 4 * math.prod(value.slice_shape)
 
@@ -100,13 +94,8 @@ class Collect(Op):
 
     def lower(self, lowering: mtf.Lowering) -> None:
         on = Devices(lowering.mesh_impl(self))
-        grad, axes = _pending(on.map_linear(to_float32, lowering.tensors[self.inputs[0]]))
-        for mesh_axis, axis in on.variable(self._weight).storage_cuts:
-            if mesh_axis in axes:
-                axes.remove(mesh_axis)
-                grad = on.impl.reduce_scatter(grad, mesh_axis, axis)
-            else:
-                grad = on.impl.allsplit(grad, mesh_axis, axis)
+        grad, axes = unreduced(on.map_linear(to_float32, lowering.tensors[self.inputs[0]]))
+        grad, axes = on.scattered(grad, axes, on.variable(self._weight).storage_cuts)
         if self._total is not None:
             total = on.variable(self._total)
             if self.outputs:
