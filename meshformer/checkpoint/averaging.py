@@ -22,14 +22,16 @@ def write_average(checkpoints: Sequence[Checkpoint], store: CheckpointStore) -> 
         if any(checkpoint.shapes.get(name) != shape for name, shape in shapes.items()):
             raise MeshformerError(f"{checkpoint.folder} and {last.folder} hold different models.")
 
+    snapshots = [checkpoint.snapshot().averaged() for checkpoint in checkpoints]
+
     def means() -> Iterator[Slice]:
         for name, shape in shapes.items():
-            value = last.read(name)
+            whole = tuple(slice(0, size) for size in shape)
+            value = snapshots[-1].read(name, whole)
             # A counter or a table of ids has no mean.
             if roles[name] != Role.FROZEN_WEIGHT and value.dtype.kind == "f":
-                total = sum((checkpoint.read(name) for checkpoint in checkpoints), np.zeros(shape))
+                total = sum((x.read(name, whole) for x in snapshots), np.zeros(shape))
                 value = np.asarray(total / len(checkpoints), value.dtype)
-            whole = tuple(slice(0, size) for size in shape)
             yield Slice(name, shape, whole, value)
 
     write_part(store.partial_folder(last.step), 0, means())

@@ -1,14 +1,14 @@
 """Stored variables, whatever stored them: a run of ours, Tensor2Tensor or transformers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.mesh import Region
-from meshformer.config.roles import Role
+from meshformer.config.roles import AVERAGE_SLOT, Role
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -27,6 +27,16 @@ class Snapshot:
     step: int = 0
     state: Mapping[str, Any] = field(default_factory=dict)
     frozen_in: Mapping[str, str] = field(default_factory=dict)
+
+    def averaged(self) -> "Snapshot":
+        """With each weight's moving average, where it has one, in its place."""
+
+        def read(name: str, region: Region) -> np.ndarray:
+            average = f"{name}_slot_{AVERAGE_SLOT}"
+            has_one = self.roles.get(average) == Role.AVERAGE and self.state["averaged"]
+            return self.read(average if has_one else name, region)
+
+        return replace(self, read=read)
 
 
 class ShapeError(MeshformerError):

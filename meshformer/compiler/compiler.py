@@ -19,6 +19,7 @@ from meshformer.config.modes import ModeKeys
 from meshformer.config.registry import MODELS
 from meshformer.models.base import MtfModel
 from meshformer.ops.recompute import is_recomputable
+from meshformer.ops.variables import matrix_of
 from meshformer.program import Batch, ModelSpec, Program, Signature, Step, Target, signature_of
 from meshformer.program.feed import make_feed
 from meshformer.program.program import rows_of
@@ -131,6 +132,11 @@ class Compiler:
 
     def _warn(self, step: StepGraph) -> None:
         warn_of_idle_axes(step.graph, step.mesh)
+        if self.hparams.optimizer == "Muon" and not any(map(matrix_of, step.graph.all_variables)):
+            log.warning(
+                "Muon is for the matrices of a stack's layers, and this model has none, so all "
+                "its weights train with AdamW. Choose some with mf.layers.mark_matrix."
+            )
         if self.hparams.recompute_grads and not any(map(is_recomputable, step.graph.operations)):
             log.warning(
                 "recompute_grads saves nothing, since the model marks nothing. Build each "

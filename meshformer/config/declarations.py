@@ -226,19 +226,29 @@ class Declarations(Options):
 
     # The optimizer.
     optimizer: str = option(
-        "Adafactor", "The update rule.", choices=("Adafactor", "Adam", "AdamW", "SGD")
+        "Adafactor",
+        "The update rule. `Muon` is for the blocks' matrices, and leaves the rest to AdamW.",
+        choices=("Adafactor", "Adam", "AdamW", "Muon", "SGD"),
+    )
+    ema_decay: float = fraction(
+        0.0, "If set, the decay of a moving average of the weights, used outside training."
     )
     clip_grad_norm: float = option(0.0, "Largest global gradient norm; 0 does not clip.", low=0)
     max_skipped_steps: int = option(
         0, "Steps in a row that may be skipped for a loss or a gradient that is not finite.", low=0
     )
-    weight_decay: float = option(1e-6, "AdamW's decay; norm scales and biases have none.", low=0)
+    weight_decay: float = option(1e-6, "Of AdamW and Muon, but not for norms and biases.", low=0)
     optimizer_adam_beta1: float = fraction(0.85, "Decay of Adam's mean.")
     optimizer_adam_beta2: float = fraction(0.997, "Decay of Adam's second moment.")
     optimizer_adam_epsilon: float = option(1e-6, "Added to the root of that moment.", low=1e-30)
     optimizer_adam_corrected_epsilon: bool = option(
         False, "Add it after the bias correction, as PyTorch does, not before, as TensorFlow does."
     )
+    optimizer_muon_momentum: float = fraction(0.95, "Decay of Muon's Nesterov momentum.")
+    optimizer_muon_update_rms: float = option(
+        0.2, "Root mean square of its update, over the rate. AdamW's is about 0.2.", low=0
+    )
+    optimizer_muon_ns_steps: int = option(5, "Its Newton-Schulz steps.", low=1, high=99)
     optimizer_adafactor_beta1: float = fraction(0.0, "Adafactor's momentum.")
     optimizer_adafactor_beta2: float = fraction(0.999, "Its decay under the type `Adam`.")
     optimizer_adafactor_decay_type: str = option(

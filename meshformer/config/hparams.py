@@ -18,7 +18,7 @@ _SHADOWABLE = re.compile(
     r"""max_position_embeddings | scale_embedding | type_vocab_size | masked_word_head | class.*
     | norm_position | qk_norm | attention_bias | position_offset | rope_(scaling|local_theta)
     | query_pre_attn_scalar | moe_(dropless|top_k|shared_experts) | frozen_.* | lora_.*
-    | optimizer_adam_corrected_epsilon | pipeline_rounds""",
+    | optimizer_adam_corrected_epsilon | pipeline_rounds | optimizer_muon_.* | ema_decay""",
     re.VERBOSE,
 )
 

@@ -156,6 +156,11 @@ class Partition:
         return None if self.stage is None else self.mesh.layout[LAYERS_DIM]
 
     @property
+    def cut_by(self) -> list[str]:
+        """The mesh axes along which devices hold different parts, or different stages."""
+        return [axis for axis in (*self.axes, self.stage_axis) if axis]
+
+    @property
     def stages(self) -> int:
         return 1 if self.stage is None else self.mesh.parts(LAYERS_DIM)
 
@@ -195,7 +200,7 @@ class Partition:
 
     def is_first_copy(self, device: int) -> bool:
         """True for exactly one of the devices that hold the same slice."""
-        coordinates, cuts = self.mesh.coordinates(device), (*self.axes, self.stage_axis)
+        coordinates, cuts = self.mesh.coordinates(device), self.cut_by
         is_copy = any(index for axis, index in coordinates.items() if axis not in cuts)
         return self.is_held_by(device) and not is_copy
 

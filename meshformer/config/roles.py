@@ -2,6 +2,9 @@
 
 import enum
 
+# The slot that holds the moving average of a weight.
+AVERAGE_SLOT = "ema"
+
 
 class Role(str, enum.Enum):
     """Saving, loading, averaging and exporting choose their variables by this alone."""
@@ -14,6 +17,8 @@ class Role(str, enum.Enum):
     # Carried from each row of a batch to the same row of the next.
     RECURRENT_STATE = "recurrent_state"
     OPTIMIZER_SLOT = "optimizer_slot"
+    # A weight's moving average, which stands in for it outside training.
+    AVERAGE = "average"
     # A KV cache, or the sum of microbatches' gradients. Never saved.
     SCRATCH = "scratch"
 

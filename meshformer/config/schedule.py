@@ -60,7 +60,9 @@ def _legacy(hparams: HParams, step: int) -> float:
             "cosine": lambda: _cosine(step / hparams.learning_rate_cosine_cycle_steps),
             "sqrt": lambda: 500 / max(_after_warmup(hparams, step), 1) ** 0.5,
         }[scheme]()
-    return factor * hparams.learning_rate * (0.002 if "Adam" in hparams.optimizer else 1)
+    return (
+        factor * hparams.learning_rate * (1 if hparams.optimizer in ("SGD", "Adafactor") else 0.002)
+    )
 
 
 FACTORS: dict[str, Callable[[HParams, int], float]] = {

@@ -26,8 +26,9 @@ _READ_BY_LAYERS = {
 _LAYERS = {"drd", "lstm", "none", *_ATTENTION, *_EXPERTS}
 # A pattern of names, the hparam that decides whether they are read, and the values for which.
 _READ_IN_TRAINING = [
-    ("weight_decay", "optimizer", ["AdamW"]),
-    ("optimizer_adam_.*", "optimizer", ["Adam", "AdamW"]),
+    ("weight_decay", "optimizer", ["AdamW", "Muon"]),
+    ("optimizer_adam_.*", "optimizer", ["Adam", "AdamW", "Muon"]),
+    ("optimizer_muon_.*", "optimizer", ["Muon"]),
     ("optimizer_adafactor_.*", "optimizer", ["Adafactor"]),
     ("optimizer_adafactor_beta2", "optimizer_adafactor_decay_type", ["Adam"]),
     ("optimizer_adafactor_memory_exponent", "optimizer_adafactor_decay_type", ["pow"]),

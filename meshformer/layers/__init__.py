@@ -4,6 +4,7 @@ from meshformer.layers import attention, experts, feed_forward, lstm
 from meshformer.layers.context import Context, repeatable
 from meshformer.layers.stack import layer_stack
 from meshformer.layers.weights import dense, normal_weight, weight
+from meshformer.ops.variables import mark_matrix
 
 __all__ = [
     "Context",
@@ -13,6 +14,7 @@ __all__ = [
     "feed_forward",
     "layer_stack",
     "lstm",
+    "mark_matrix",
     "normal_weight",
     "repeatable",
     "weight",

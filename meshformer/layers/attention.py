@@ -12,6 +12,7 @@ from meshformer.layers.noise import shared_dims
 from meshformer.layers.pooling import Runs
 from meshformer.layers.weights import weight
 from meshformer.ops.graph import graph_state
+from meshformer.ops.variables import mark_matrix
 from meshformer.program.initializers import Constant
 
 
@@ -43,6 +44,7 @@ class Projections:
         def stacked(name: str, heads: mtf.Dimension) -> mtf.Tensor:
             shape = [mtf.Dimension("qkvo", len(name)), heads, dims.d_model, dims.d_kv]
             variable = context.weight(name, shape, tuple(deviations[part] for part in name))
+            mark_matrix(variable, [dims.d_model], [heads, dims.d_kv])
             return ops.cast(variable, context.dtype)
 
         self.memory_parts = "k" if hparams.shared_kv else "kv"

@@ -8,6 +8,7 @@ from meshformer.config.fine_tuning import adapted_projections
 from meshformer.layers.context import Context
 from meshformer.layers.weights import normal_weight, weight
 from meshformer.ops.base import Dims
+from meshformer.ops.variables import mark_matrix
 from meshformer.program.initializers import Constant
 
 
@@ -26,6 +27,8 @@ def adapted(y: mtf.Tensor, x: mtf.Tensor, name: str, reduced: Dims, context: Con
     deviation = (3 * math.prod(dim.size for dim in reduced)) ** -0.5
     a = normal_weight(x.mesh, f"{name}_lora_a", [rank, *reduced], deviation, truncated=True)
     b = weight(x.mesh, f"{name}_lora_b", [*new, rank], Constant(0.0))
+    mark_matrix(a, [rank], reduced)
+    mark_matrix(b, new, [rank])
     if hparams.lora_dropout:
         x = context.drop(x, hparams.lora_dropout, set(), x.shape.dims[len(context.dims.batch) :])
     low = ops.contract(x, ops.cast(a, x.dtype), [*rows, rank]) * (hparams.lora_alpha / rank.size)

@@ -9,7 +9,7 @@ from meshformer.layers.context import Context, repeatable
 from meshformer.layers.weights import normal_weight, weight
 from meshformer.ops.lstm import GATES, STATE_PARTS, recurrence
 from meshformer.ops.state import carry_over
-from meshformer.ops.variables import zeros_variable
+from meshformer.ops.variables import mark_matrix, zeros_variable
 from meshformer.program import Role
 from meshformer.program.initializers import Constant
 
@@ -52,6 +52,8 @@ def run_lstm(
             normal_weight(mesh, part, [dim, GATES, units], dim.size**-0.5, truncated=True)
             for part, dim in {"kernel": width, "recurrent_kernel": previous}.items()
         )
+        mark_matrix(kernel, [width], [GATES, units])
+        mark_matrix(recurrent, [previous], [GATES, units])
         z = ops.contract(x, ops.cast(kernel, x.dtype), [*batch, length, GATES, units])
         z = ops.add_bias(z, weight(mesh, "bias", [GATES, units], _OPEN_FORGET_GATE))
         initial = cache.previous("states") if cache else None

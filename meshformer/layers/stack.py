@@ -13,6 +13,7 @@ from meshformer.layers.weights import weight
 from meshformer.ops.graph import GraphState, graph_state
 from meshformer.ops.loop import Blocks, LayerLoop, Sum, each_block
 from meshformer.ops.recompute import recomputable
+from meshformer.ops.variables import marking_matrices
 from meshformer.program.initializers import Constant
 
 Layer = Callable[[mtf.Tensor, Context], mtf.Tensor]
@@ -108,7 +109,8 @@ def _residual(
 ) -> mtf.Tensor:
     position = context.hparams.builtin.norm_position
     with tf1.variable_scope(scope), recomputable(x.graph, context.hparams.recompute_grads):
-        y = layer(x if position == "post" else _norm(x, norms, context), context)
+        with marking_matrices(x.graph):
+            y = layer(x if position == "post" else _norm(x, norms, context), context)
         y = context.dropout(_norm(y, norms, context, "post_norm") if position == "sandwich" else y)
     x = ops.residual(x, y)
     return _norm(x, norms, context) if position == "post" else x

@@ -1,5 +1,8 @@
 """Variables that are not weights, and what each variable is for."""
 
+import contextlib
+from collections.abc import Iterator
+
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Dims
 from meshformer.ops.graph import graph_state
@@ -28,6 +31,32 @@ def slot_variable(
     slot = zeros_variable(weight.mesh, f"{weight.name}_slot_{name}", dims, role, dtype).operation
     slot.owner = weight
     return slot
+
+
+def is_vector(weight: mtf.Variable) -> bool:
+    """A norm's scale or a bias is one, even if it is stored stacked or by heads."""
+    return weight.shape.ndims < 2 or weight.name.endswith(("scale", "bias"))
+
+
+def mark_matrix(weight: mtf.Tensor, rows: Dims, columns: Dims) -> mtf.Tensor:
+    """Gives a weight to Muon, as one matrix for each entry of its other dimensions."""
+    weight.operation.matrix = list(rows), list(columns)
+    return weight
+
+
+def matrix_of(weight: mtf.Variable) -> tuple[list[mtf.Dimension], ...]:
+    """The dimensions of its rows and of its columns, or nothing if it is not marked."""
+    return getattr(weight, "matrix", ())
+
+
+@contextlib.contextmanager
+def marking_matrices(graph: mtf.Graph) -> Iterator[None]:
+    """Unless marked otherwise, the last two dimensions of a weight made inside are a matrix."""
+    start = len(graph.trainable_variables)
+    yield
+    for weight in graph.trainable_variables[start:]:
+        if not (is_vector(weight) or matrix_of(weight)):
+            mark_matrix(weight.value, weight.shape.dims[-2:-1], weight.shape.dims[-1:])
 
 
 def is_trained(variable: mtf.Variable) -> bool:

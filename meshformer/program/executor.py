@@ -1,6 +1,7 @@
 """Joins the two halves: programs from their source, run on a back end."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from meshformer.program.program import (
     ProgramSource,
     Signature,
     Step,
+    VariableSpec,
     rows_of,
     signature_of,
 )
@@ -27,14 +29,19 @@ class Executor:
 
     def __init__(self, source: ProgramSource, backend: Backend) -> None:
         self.source, self.backend = source, backend
-        self.loaded: dict[tuple[Step, Signature], Loaded] = {}
+        # The variables that steps which do not train read in place of weights, by those weights.
+        self.stand_ins: Callable[[], Mapping[str, VariableSpec]] = dict
+        self.loaded: dict[tuple[Step, Signature, bool], Loaded] = {}
 
     def load(self, step: Step, signature: Signature) -> Loaded:
-        if (step, signature) not in self.loaded:
+        stand_ins = {} if step.trains else self.stand_ins()
+        if (key := (step, signature, bool(stand_ins))) not in self.loaded:
             program = self.source.program(step, signature)
+            specs = (stand_ins.get(name, spec) for name, spec in program.variables.items())
+            program = dataclasses.replace(program, variables={x.name: x for x in specs})
             rows = None if step.cache else self.partition_of_rows(rows_of(signature))
-            self.loaded[step, signature] = program, self.backend.load(program, rows)
-        return self.loaded[step, signature]
+            self.loaded[key] = program, self.backend.load(program, rows)
+        return self.loaded[key]
 
     def partition_of_rows(self, count: int) -> Partition:
         dims = self.source.batch_format(ModeKeys.TRAIN).batch_axes(count)

@@ -147,6 +147,10 @@ class Step(NamedTuple):
     kind: str
     cache: CacheShape | None = None
 
+    @property
+    def trains(self) -> bool:
+        return self.kind in ("train", "accumulate", "gradients")
+
 
 class LossForm(enum.Enum):
     """What a model's loss looks like, which decides how a short batch can be filled."""

@@ -20,13 +20,20 @@ def _adam(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
     root = (1 - beta2 ** (updates + 1)) ** 0.5
     rate *= root / (1 - beta1 ** (updates + 1))
     epsilon = hparams.optimizer_adam_epsilon
-    if hparams.builtin.optimizer_adam_corrected_epsilon:
+    if hparams.optimizer_adam_corrected_epsilon:
         epsilon *= root
     return {"rate": rate, "m_decay": beta1, "v_decay": beta2, "epsilon": epsilon}
 
 
 def _adamw(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
     return _adam(hparams, rate, updates) | {"shrink_rate": rate * hparams.weight_decay}
+
+
+def _muon(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
+    return _adamw(hparams, rate, updates) | {
+        "muon_rate": rate * hparams.optimizer_muon_update_rms,
+        "muon_decay": hparams.optimizer_muon_momentum,
+    }
 
 
 def _adafactor(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
@@ -43,14 +50,19 @@ def _sgd(hparams: HParams, rate: float, updates: int) -> dict[str, float]:
     return {"rate": rate}
 
 
-_OPTIMIZERS = {"SGD": _sgd, "Adam": _adam, "AdamW": _adamw, "Adafactor": _adafactor}
+_OPTIMIZERS = {"SGD": _sgd, "Adam": _adam, "AdamW": _adamw, "Adafactor": _adafactor, "Muon": _muon}
 
 
 def step_scalars(
-    hparams: HParams, rate: float = 0, updates: int = 0, loss_scale: float = 1
+    hparams: HParams, rate: float = 0, updates: int = 0, loss_scale: float = 1, averaged: int = 0
 ) -> dict[str, np.ndarray]:
-    """For the first microbatch of the step that follows `updates` earlier ones."""
+    """For the first microbatch of the step that follows `updates` earlier ones, of which the
+    moving average holds the last `averaged`."""
+    hparams = hparams.builtin
     scalars = _OPTIMIZERS[hparams.optimizer](hparams, rate, updates)
+    if decay := hparams.ema_decay:
+        # Corrected as Adam's moments are, so that the initial weights have no part in it.
+        scalars["average_rate"] = (1 - decay) / (1 - decay ** (averaged + 1))
     scalars |= {"loss_scale": loss_scale, "proceed": 1}
     if hparams.num_microbatches > 1:
         scalars |= {"earlier_weight": 0, "is_first": 1}

@@ -164,7 +164,7 @@ class EarlyStopping(Callback):
         if (value := self._sign * logs[self.monitor]) < self._best - self.min_delta:
             self._best, self._waited = value, 0
             if self.restore_best_weights:
-                self._best_weights = self.model.get_weights()
+                self._best_weights = self.model.get_weights(averaged=True)
         elif self._waited >= self.patience:
             log.info(f"{self.monitor} has stopped improving, so training ends early.")
             self.stopped_epoch, self.model.stop_training = epoch, True

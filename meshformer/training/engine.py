@@ -2,6 +2,7 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from meshformer.program import (
     Signature,
     Step,
     Variable,
+    VariableSpec,
     signature_of,
 )
 from meshformer.program.executor import Loaded
@@ -61,6 +63,7 @@ class Engine:
         self.seed = self.backend.seed
         self.feeder = Feeder(hparams, executor.source)
         self._declared: ModelSpec | None = None
+        self._averages: dict[str, VariableSpec] = {}
         self.state = TrainingState()
         if self._scales_loss:
             self.state.loss_scale = hparams.mixed_precision_optimizer_init_loss_scale
@@ -70,6 +73,9 @@ class Engine:
         self.generator: Any = None
         self._running: _Running | None = None
         self._said_rate_is_zero = False
+        # Weakly, since a cycle would keep the devices' memory until the collector runs.
+        averages = weakref.WeakMethod(self.averages)
+        executor.stand_ins = lambda: method() if (method := averages()) else {}
 
     @property
     def step(self) -> int:
@@ -89,6 +95,13 @@ class Engine:
         if model is not self._declared:
             self.backend.declare(model.variables)
             self._declared = model
+            self._averages = {
+                x.owner: x for x in model.variables.values() if x.owner and x.role == Role.AVERAGE
+            }
+
+    def averages(self) -> dict[str, VariableSpec]:
+        """The moving average of each weight that has one, once it holds an update."""
+        return self._averages if self.state.averaged else {}
 
     def variables(self, *roles: Role) -> dict[str, Variable]:
         """Those of `roles`, or else all that a checkpoint holds."""
@@ -117,7 +130,7 @@ class Engine:
 
     def _load(self, step: Step, signature: Signature, batch: Mapping[str, Any]) -> Loaded:
         self._declare()
-        is_new = step.kind == "train" and (step, signature) not in self.executor.loaded
+        is_new = step.kind == "train" and (step, signature, False) not in self.executor.loaded
         if is_new and self.weights() and not self.variables(Role.WEIGHT):
             raise MeshformerError("frozen_weights leaves no weight to train. Remove a pattern.")
         with naming_features(batch):
@@ -163,7 +176,8 @@ class Engine:
         self, feeds: list[Batch], loaded: list[Loaded], state: TrainingState, given: dict[str, Any]
     ) -> _Running:
         rate, outputs = self._rate(state.step), []
-        scalars = step_scalars(self.hparams, rate, state.updates, state.loss_scale) | given
+        scalars = step_scalars(self.hparams, rate, state.updates, state.loss_scale, state.averaged)
+        scalars |= given
         for feed, (_, run) in zip(feeds, loaded, strict=True):
             outputs.append(run(feed | scalars))
             if len(feeds) > 1:

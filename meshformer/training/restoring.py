@@ -56,8 +56,11 @@ def restore(
 ) -> None:
     """Sets the model and the step and, unless `weights_only`, what further training needs.
 
-    A variable that is not set from the snapshot has its initial value.
+    Under `ema_decay`, `weights_only` takes the weights' moving averages for them. A variable that
+    is not set from the snapshot has its initial value.
     """
+    if weights_only and engine.hparams.builtin.ema_decay:
+        snapshot = snapshot.averaged()
     engine.loading_info = match_weights(snapshot, weight_shapes(engine), match)
     saved, variables = snapshot.state, engine.variables()
     fitting = {name for name, x in variables.items() if snapshot.shapes.get(name) == x.spec.shape}
@@ -81,6 +84,8 @@ def restore(
         return
     engine.data_pass = saved.get("data_pass") and DataPass(*saved["data_pass"])
     state.skipped_in_a_row = saved.get("skipped_in_a_row", 0)
+    if (averages := engine.variables(Role.AVERAGE)) and averages.keys() <= fitting:
+        state.averaged = saved["averaged"]
     if keeps_optimizer:
         state.updates = saved["updates"]
     elif saved.get("updates"):

@@ -20,12 +20,14 @@ class TrainingState:
     loss_scale: float = 1.0
     steps_at_scale: int = 0
     skipped_in_a_row: int = 0
+    # The updates since the moving average of the weights began, or would have.
+    averaged: int = 0
 
     def after_update(self, scales_loss: bool) -> "TrainingState":
         scale, steps = self.loss_scale, self.steps_at_scale + scales_loss
         if steps >= GROWTH_INTERVAL:
             scale, steps = min(2 * scale, MAX_LOSS_SCALE), 0
-        return TrainingState(self.step + 1, self.updates + 1, scale, steps)
+        return TrainingState(self.step + 1, self.updates + 1, scale, steps, 0, self.averaged + 1)
 
     def after_overflow(self) -> "TrainingState":
         if self.loss_scale <= 2.0**-14:
@@ -33,7 +35,7 @@ class TrainingState:
                 f"at step {self.step + 1} float16 overflows at every loss scale. Use "
                 "activation_dtype=bfloat16 or float32, or a lower learning rate."
             )
-        return TrainingState(self.step + 1, self.updates, self.loss_scale / 2)
+        return TrainingState(self.step + 1, self.updates, self.loss_scale / 2, 0, 0, self.averaged)
 
     def after_skip(self, what: str, limit: int) -> "TrainingState":
         """For a step whose `what` was not finite. At most `limit` may follow each other."""

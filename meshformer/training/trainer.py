@@ -251,18 +251,25 @@ class Trainer(Inference):
     def count_params(self) -> int:
         return sum(map(math.prod, weight_shapes(self.engine).values()))
 
-    def get_weights(self) -> dict[str, np.ndarray]:
-        return {name: self.backend.whole(name) for name in weight_shapes(self.engine)}
+    def get_weights(self, averaged: bool = False) -> dict[str, np.ndarray]:
+        """As training left them or, if `averaged`, as evaluation uses them under `ema_decay`."""
+        names, averages = weight_shapes(self.engine), self.engine.averages() if averaged else {}
+        return {n: self.backend.whole(averages[n].name if n in averages else n) for n in names}
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
-        """Takes all the weights, whole. If any does not fit, none is changed."""
+        """Takes all the weights, whole. If any does not fit, none is changed.
+
+        Their moving average begins again.
+        """
         arrays = {name: np.asarray(value, np.float32) for name, value in weights.items()}
         shapes = {name: array.shape for name, array in arrays.items()}
         check_shapes(shapes, weight_shapes(self.engine), "the given dict")
         assign(self.engine.weights(), lambda name, region: arrays[name][region])
+        self.engine.state.averaged = 0
 
     def get_slot(self, weight: str, slot: str) -> np.ndarray:
-        """The optimizer's state for a weight: `m` and `v`, or Adafactor's `vr` and `vc`."""
+        """The optimizer's state for a weight: Adam's `m` and `v`, Adafactor's `vr` and `vc`,
+        or Muon's `momentum`."""
         if weight not in (weights := weight_shapes(self.engine)):
             raise MeshformerError(f"unknown weight {weight!r}. {suggestion(weight, weights)}")
         slots = {

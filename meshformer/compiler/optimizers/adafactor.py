@@ -60,7 +60,7 @@ class Adafactor(Optimizer):
     """Shazeer and Stern (2018), as Mesh TensorFlow has it. It works in stages over all weights,
     so that the few numbers that each stage sums across devices travel together."""
 
-    is_elementwise = False
+    takes_stacks = False
     MIN_FACTORED_SIZE = 128
     MIN_PARAMETER_SCALE = 1e-3
 
@@ -72,7 +72,8 @@ class Adafactor(Optimizer):
             (axes[0], axes[1]) if wanted and dims[axes[1]].size >= self.MIN_FACTORED_SIZE else None
         )
 
-    def slots(self, dims: list[mtf.Dimension]) -> dict[str, list[mtf.Dimension]]:
+    def slots(self, weight: mtf.Variable) -> dict[str, list[mtf.Dimension]]:
+        dims = weight.shape.dims
         slots = {"m": dims} if self.hparams.optimizer_adafactor_beta1 else {}
         if axes := self._factored_axes(dims):
             rest = (dims[:axis] + dims[axis + 1 :] for axis in axes)

@@ -62,11 +62,7 @@ def storage_axes(
 
 def global_norm(on: Devices, grads: list[LaidOut], weights: list[SlicedVariable]) -> LaidOut:
     """A weight that several devices hold counts once."""
-    stages = [filter(None, [weight.partition.stage_axis]) for weight in weights]
-    splits = [
-        [*storage_axes(on, weight), *map(on.impl.axis_index, stage)]
-        for weight, stage in zip(weights, stages, strict=True)
-    ]
+    splits = [[on.impl.axis_index(axis) for axis in weight.partition.cut_by] for weight in weights]
     axes = sorted({axis for split in splits for axis in split})
     copies = [math.prod(on.impl.shape[a].size for a in axes if a not in split) for split in splits]
 

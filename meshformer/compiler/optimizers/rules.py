@@ -7,6 +7,7 @@ from meshformer.compat import mtf, tf
 from meshformer.compiler.meshes.base import ResourceVariable, SlicedVariable
 from meshformer.config.hparams import HParams
 from meshformer.ops.base import Devices, LaidOut
+from meshformer.ops.variables import is_vector
 
 Scalars = dict[str, LaidOut]
 SumTogether = Callable[[list[LaidOut]], list[LaidOut]]
@@ -23,14 +24,14 @@ class Parameter:
 class Optimizer:
     """Plain gradient descent, and the base of the others."""
 
-    # Whether each entry changes by itself, so that a stack of weights can be taken as one.
-    is_elementwise = True
+    # Whether `apply` takes the weights of a loop's blocks at once, stacked on a first axis.
+    takes_stacks = True
 
     def __init__(self, hparams: HParams) -> None:
         self.hparams = hparams
 
-    def slots(self, dims: list[mtf.Dimension]) -> dict[str, list[mtf.Dimension]]:
-        """The state that a weight of these dimensions needs."""
+    def slots(self, weight: mtf.Variable) -> dict[str, list[mtf.Dimension]]:
+        """The state that a weight needs."""
         return {}
 
     def apply(
@@ -41,8 +42,8 @@ class Optimizer:
 
 
 class Adam(Optimizer):
-    def slots(self, dims: list[mtf.Dimension]) -> dict[str, list[mtf.Dimension]]:
-        return {"m": dims, "v": dims}
+    def slots(self, weight: mtf.Variable) -> dict[str, list[mtf.Dimension]]:
+        return {"m": weight.shape.dims, "v": weight.shape.dims}
 
     def apply(
         self, on: Devices, parameters: list[Parameter], scalars: Scalars, summed: SumTogether
@@ -79,6 +80,6 @@ class Adam(Optimizer):
 
 class AdamW(Adam):
     def _decay(self, on: Devices, parameter: Parameter, scalars: Scalars) -> None:
-        variable, weight = parameter.variable, parameter.weight
-        if variable.shape.ndims > 1 and not variable.name.endswith(("scale", "bias")):
+        if not is_vector(parameter.variable):
+            weight = parameter.weight
             weight.subtract(on.map(tf.multiply, weight.read(), scalars["shrink_rate"]))

@@ -10,8 +10,10 @@ from meshformer.compat import mtf, tf
 from meshformer.compiler.loops import block_of
 from meshformer.compiler.optimizers.adafactor import Adafactor
 from meshformer.compiler.optimizers.gradients import global_norm, summed_together
+from meshformer.compiler.optimizers.muon import Muon
 from meshformer.compiler.optimizers.rules import Adam, AdamW, Optimizer, Parameter
 from meshformer.config.hparams import HParams
+from meshformer.config.roles import AVERAGE_SLOT, Role
 from meshformer.ops.base import Devices, LaidOut, Op
 from meshformer.ops.fusion import fused
 from meshformer.ops.loop import Blocks, Stacked, blocks_of
@@ -19,13 +21,18 @@ from meshformer.ops.variables import slot_variable
 
 
 def make_optimizer(hparams: HParams) -> Optimizer:
-    kinds = {"SGD": Optimizer, "Adam": Adam, "AdamW": AdamW, "Adafactor": Adafactor}
+    kinds = {"SGD": Optimizer, "Adam": Adam, "AdamW": AdamW, "Adafactor": Adafactor, "Muon": Muon}
     return kinds[hparams.optimizer](hparams)
 
 
 @fused
 def _scaled_or_zero(grad: tf.Tensor, factor: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
     return tf.where(finite, grad * factor, 0.0)
+
+
+@fused
+def _towards(average: tf.Tensor, weight: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    return (weight - average) * rate
 
 
 class Update(Op):
@@ -49,9 +56,14 @@ class Update(Op):
         self._slots = {
             weight: {
                 name: slot_variable(weight, name, dims)
-                for name, dims in optimizer.slots(weight.shape.dims).items()
+                for name, dims in optimizer.slots(weight).items()
             }
             for weight in grads
+        }
+        self._averages = {
+            weight: slot_variable(weight, AVERAGE_SLOT, weight.shape.dims, Role.AVERAGE)
+            for weight in grads
+            if optimizer.hparams.builtin.ema_decay
         }
 
     def compute(self, on: Devices, factor: LaidOut, proceed: LaidOut, *inputs: LaidOut) -> LaidOut:
@@ -81,12 +93,15 @@ class Update(Op):
         apply = functools.partial(self._optimizer.apply, on, scalars=scalars, summed=summed)
         groups: dict[Blocks | None, list[Parameter]] = collections.defaultdict(list)
         for p in parameters:
-            groups[None if self._optimizer.is_elementwise else blocks_of(p.variable)].append(p)
+            groups[None if self._optimizer.takes_stacks else blocks_of(p.variable)].append(p)
         for blocks, group in groups.items():
             if blocks:
                 _block_by_block(on, blocks, group, apply)
             else:
                 apply(group)
+        for weight, variable in self._averages.items():
+            average, value = on.variable(variable), on.variable(weight).read()
+            average.add(on.map(_towards, average.read(), value, scalars["average_rate"]))
         return norm, on.map(tf.cast, finite, tf.float32)
 
 

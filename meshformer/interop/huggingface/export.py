@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,10 @@ class Exporter:
         family = self._family
         return theirs.removeprefix(family.prefix) if family.is_bare(self._config) else theirs
 
+    def _read_with(self, use: Callable[[Snapshot], None]) -> None:
+        averages = self._hparams.ema_decay
+        self._source.read_with(lambda x: use(x.averaged() if averages else x), self._shapes)
+
     def _checked(self, snapshot: Snapshot) -> None:
         with naming_changes(self._source.settings.hparams, self._hparams):
             match_weights(snapshot, self._shapes, Match.NEW_TASK)
@@ -119,7 +124,7 @@ class Exporter:
                 tensors[mapping.theirs] = self._tensor(snapshot, mapping, stored or dtype)
             files.write_tensors(folder, {self._name(name): x for name, x in tensors.items()})
 
-        source.read_with(write, self._shapes)
+        self._read_with(write)
         self._origin.write_files(folder)
         dtypes = {} if keeps_dtype else {"dtype": dtype, "torch_dtype": dtype}
         write_document(folder / files.CONFIG_FILE, self._config | dtypes)
@@ -155,7 +160,7 @@ class Exporter:
             labels = json.dumps(hparams.class_labels)
             files.write_file(folder / files.ADAPTER_FILE, tensors, class_labels=labels)
 
-        self._source.read_with(write, self._shapes)
+        self._read_with(write)
         write_document(folder / files.ADAPTER_CONFIG, self._adapter_config(adapters, heads))
         self._origin.write_files(folder)
         # transformers would take the folder for a whole model.
