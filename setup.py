@@ -6,7 +6,8 @@ from setuptools import find_packages, setup
 MAPPED = {"meshformer.hparams": "hparams", "meshformer.problems": "problems"}
 # What the tests and the benchmarks compare against. Neither is needed at run time.
 JUDGES = ["torch==2.13.0", "transformers", "peft"]
-TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", "types-PyYAML"]
+STUBS = ["types-psutil", "types-PyYAML"]
+TOOLS = ["hypothesis", "mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", *STUBS]
 JAX = ">=0.6.2"
 HARNESS = "lm-eval>=0.4.9"
 S3 = "s3fs>=2024.6"
@@ -35,7 +36,9 @@ setup(
         "jiwer>=3.1",
         "loky>=3.5",
         "ml_dtypes>=0.2",
+        "platformdirs>=4",
         "pooch>=1.8",
+        "psutil>=5.9",
         "pyarrow>=20",
         "PyYAML>=6",
         "rich>=13.7",

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from meshformer.config.modes import ModeKeys
 from meshformer.process import importing_tensorflow
@@ -33,8 +33,11 @@ import mesh_tensorflow as mtf
 
 __all__ = ["mtf", "tf", "tf1"]
 
+Function: TypeAlias = tf.types.experimental.ConcreteFunction
+CallOptions: TypeAlias = _context.FunctionCallOptions
 
-def eager_context() -> Any:
+
+def eager_context() -> _context.Context:
     return _context.context()
 
 
@@ -48,7 +51,7 @@ def hide_gpus() -> None:
         tf.config.set_visible_devices([], "GPU")
 
 
-def tf2xla() -> Any:
+def tf2xla() -> types.ModuleType:
     """XLA's own operations, as TensorFlow ops."""
     from tensorflow.compiler.tf2xla.python import xla
 
@@ -75,10 +78,10 @@ def start_collectives(cluster: tf.train.ClusterSpec, job: str, task: int, leader
     context.ensure_initialized()
 
 
-def call_options(compiled: bool) -> Any:
+def call_options(compiled: bool) -> CallOptions:
     """Runs a function as traced: Grappler takes seconds, gains nothing on our fused ops, and would
-    merge recomputed activations back into the originals. If `compiled`, XLA takes every stretch
-    of the function that it can, and TensorFlow runs the rest."""
+    merge recomputed activations back into the originals. `compiled` turns on XLA's
+    auto-clustering."""
     config = eager_context().config
     if compiled:
         config.graph_options.optimizer_options.global_jit_level = tf1.OptimizerOptions.ON_1
@@ -90,7 +93,7 @@ def call_options(compiled: bool) -> Any:
 
 
 @contextlib.contextmanager
-def calling_with(options: Any) -> Iterator[None]:
+def calling_with(options: CallOptions) -> Iterator[None]:
     context = eager_context()
     before, context.function_call_options = context.function_call_options, options
     try:
@@ -99,12 +102,12 @@ def calling_with(options: Any) -> Iterator[None]:
         context.function_call_options = before
 
 
-def call_unchecked(function: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def call_unchecked(function: Function, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Calls a concrete function without matching each argument against its signature."""
     return function._call_flat(list(arguments), function.captured_inputs)
 
 
-def call_in_graph(function: Any, arguments: Sequence[tf.Tensor]) -> Any:
+def call_in_graph(function: Function, arguments: Sequence[tf.Tensor]) -> Any:
     """Adds a call of a concrete function to the graph, as a plain op without a gradient.
 
     The usual `PartitionedCall` takes longer to add, to set up and to run.
@@ -140,16 +143,16 @@ def is_loop(op: tf.Operation) -> bool:
     return op.type in ("While", "StatelessWhile")
 
 
-def expect_turns(result: tf.Tensor, turns: float, idle: int = 0) -> None:
-    """Notes how often the loop that gave `result` turns, and how often to no purpose."""
+def expect_trips(result: tf.Tensor, trips: float, idle: int = 0) -> None:
+    """Notes the trip count of the loop that gave `result`, and how many trips are a bubble."""
     op = result.op
-    (op.inputs[0].op if op.type == "Identity" else op).expected_turns = turns, idle
+    (op.inputs[0].op if op.type == "Identity" else op).expected_trips = trips, idle
 
 
-def turns_of(op: tf.Operation) -> tuple[float, int]:
-    """As noted or, where they are known, the most that a loop takes. Else one."""
+def trip_count(op: tf.Operation) -> tuple[float, int]:
+    """What `expect_trips` noted, or else the loop's maximum if it has one, or else 1."""
     most = tf.get_static_value(op.inputs[1]) if is_loop(op) else 1
-    return getattr(op, "expected_turns", (max(1, int(most or 1)), 0))
+    return getattr(op, "expected_trips", (max(1, int(most or 1)), 0))
 
 
 def describe_handle(handle: tf.Tensor, shape: Sequence[int], dtype: tf.DType) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import gc
-import math
 import os
 import platform
 import signal
@@ -13,7 +12,10 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, cast
+
+import psutil
 
 # Logical devices cost next to nothing, and cannot be added twice. Spare ones let a later
 # trainer in the same process use a larger mesh.
@@ -139,12 +141,13 @@ def start_timeout() -> float:
 
 
 def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those that this process may use, by its affinity and its container's quota."""
+    import loky
+
+    return loky.cpu_count()
 
 
-def configure_cpu(tf: Any, devices: int, sharers: int) -> None:
+def configure_cpu(tf: ModuleType, devices: int, sharers: int) -> None:
     """Makes logical CPU devices, and shares the cores among the `sharers` on this machine.
 
     Possible only before TensorFlow's first op.
@@ -165,7 +168,7 @@ def configure_cpu(tf: Any, devices: int, sharers: int) -> None:
 
 
 def _cgroup_memory() -> Iterator[tuple[int, int]]:
-    """The limit of each control group that this process is in, and what it cannot free."""
+    """The limit and the use of each of this process's control groups, which psutil cannot see."""
     versions = {
         "": ("", "memory.max", "memory.current", "inactive_file"),
         "memory": (
@@ -189,15 +192,12 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
                 yield int((folder / limit).read_text()), used
 
 
-def machine_memory() -> float:
+def machine_memory() -> int:
     """All of it and not what is free now, so that the same command makes the same choice."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([memory, *(limit for limit, _ in _cgroup_memory())])
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
 
 
-def available_memory() -> float:
-    """Bytes that this process could still take; infinite where unknown."""
-    free = [math.inf, *(limit - used for limit, used in _cgroup_memory())]
-    with contextlib.suppress(OSError), open("/proc/meminfo") as lines:
-        free += [int(x.split()[1]) * 1024 for x in lines if x.startswith("MemAvailable:")]
-    return min(free)
+def available_memory() -> int:
+    """Bytes that this process could still take."""
+    free = (limit - used for limit, used in _cgroup_memory())
+    return min([psutil.virtual_memory().available, *free])

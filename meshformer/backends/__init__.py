@@ -57,6 +57,6 @@ def open_backend(
 
 
 def leave_cluster() -> None:
-    """Waits for all workers, after which any may exit without alarming the rest."""
+    """Waits for all workers, after which any may exit without being taken for lost."""
     for cluster in _joined.values():
         cluster.leave()

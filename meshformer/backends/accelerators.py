@@ -101,7 +101,7 @@ def warn_of_unused_gpus(target: Target) -> None:
     if target.platform != "cpu" or not visible_gpus():
         return
     if not _has_cuda_plugin():
-        remedy = "To use it, run `pip install '.[gpu]'` in meshformer's folder"
+        remedy = "To use it, run `pip install 'jax[cuda12]'`"
     elif target.mesh_impl == "xla":
         remedy = "JAX did not take it: check JAX_PLATFORMS, and that the driver suits its CUDA"
     else:

@@ -8,6 +8,7 @@ from meshformer.checkpoint.reader import Checkpoint
 from meshformer.checkpoint.store import CheckpointStore
 from meshformer.checkpoint.writer import Slice, write_part
 from meshformer.config.errors import MeshformerError
+from meshformer.config.mesh import whole_region
 from meshformer.config.roles import Role
 
 _NOT_AVERAGED = ("weights", "frozen", "eval_metric")
@@ -26,7 +27,7 @@ def write_average(checkpoints: Sequence[Checkpoint], store: CheckpointStore) -> 
 
     def means() -> Iterator[Slice]:
         for name, shape in shapes.items():
-            whole = tuple(slice(0, size) for size in shape)
+            whole = whole_region(shape)
             value = snapshots[-1].read(name, whole)
             # A counter or a table of ids has no mean.
             if roles[name] != Role.FROZEN_WEIGHT and value.dtype.kind == "f":

@@ -14,7 +14,7 @@ from meshformer.config.errors import MeshformerError, RunError
 from meshformer.config.files import AnyPath, NewerFormatError, read_json, write_json
 from meshformer.config.mesh import Region
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = "index.json"
 # No separator, so an index cannot name a file outside its folder.
 _SLICE_FILE = re.compile(r"[\w-]+\.safetensors", re.ASCII)
@@ -82,9 +82,7 @@ def frozen_folder_name(tensors: dict[str, Any]) -> str:
 
 def write_index(folder: AnyPath, step: int, state: dict[str, Any], tensors: dict[str, Any]) -> None:
     content = {"step": step, "state": state, "tensors": tensors}
-    # A reader of format 2 would miss the frozen weights.
-    version = FORMAT_VERSION if state.get("frozen") else 2
-    write_json(folder / FILE_NAME, {**content, "sha256": _digest(content)}, version)
+    write_json(folder / FILE_NAME, {**content, "sha256": _digest(content)}, FORMAT_VERSION)
 
 
 def read_index(folder: AnyPath) -> Index:

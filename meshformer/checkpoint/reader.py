@@ -16,7 +16,7 @@ from meshformer.checkpoint.index import (
 from meshformer.checkpoint.snapshot import Snapshot
 from meshformer.checkpoint.tensor_files import TensorFiles
 from meshformer.config.files import AnyPath
-from meshformer.config.mesh import Region
+from meshformer.config.mesh import Region, whole_region
 from meshformer.config.roles import Role
 
 
@@ -74,7 +74,7 @@ class Checkpoint:
             with self._as_own_damage():
                 return self._frozen.read(name, region)
         entry = self._index.tensors[name]
-        region = tuple(slice(0, size) for size in entry.shape) if region is None else region
+        region = whole_region(entry.shape) if region is None else region
         result = None
         for piece in entry.pieces:
             if piece.region == region:

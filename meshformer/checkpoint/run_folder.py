@@ -57,7 +57,7 @@ def json_line(record: Mapping[str, Any]) -> str:
     return json.dumps({name: None if is_bad(value) else value for name, value in record.items()})
 
 
-def _is_record(x: Any) -> bool:
+def _is_record(x: object) -> bool:
     kinds = {"step": int, "split": str, "loss": int | float | None}
     return isinstance(x, dict) and all(isinstance(x.get(n, ...), k) for n, k in kinds.items())
 

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def _costs(state: dict[str, Any]) -> dict[str, float]:
-    """A checkpoint's metrics, such that lower is better. The run went by the last of them."""
+    """A checkpoint's metrics, such that lower is better. The last is the run's --eval_metric."""
     costs = {"loss": state.get("eval_loss")}
     if metric := state.get("eval_metric"):
         costs[metric["name"]] = metric["value"] * (-1 if metric["best"] == "max" else 1)
@@ -52,7 +52,7 @@ class CheckpointStore(abc.ABC):
 
     @abc.abstractmethod
     def _withdraw(self, step: int) -> None:
-        """Makes it one of the `_unfinished` at a stroke, so that no reader finds half of it."""
+        """Uncommits it atomically, so that no reader finds it half removed."""
 
     @abc.abstractmethod
     def _unfinished(self) -> list[Any]: ...
@@ -90,7 +90,7 @@ class CheckpointStore(abc.ABC):
         return Checkpoint(self.folder(step))
 
     def best_step(self) -> int | None:
-        """The checkpoint with the best value of what the latest evaluation went by, if any."""
+        """The checkpoint with the best value of the latest --eval_metric, if any."""
         results: dict[int, dict[str, float]] = {}
         for step in self.steps():
             with contextlib.suppress(DamagedCheckpointError):

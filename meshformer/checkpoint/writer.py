@@ -56,7 +56,7 @@ def _files(slices: Iterable[Slice]) -> Iterator[list[Slice]]:
 def write_part(folder: AnyPath, worker: int, slices: Iterable[Slice]) -> None:
     """Writes the slices, and then the list of them from which the index will be made."""
     tensors: dict[str, Any] = {}
-    # There a checkpoint is written in place, perhaps beside an earlier one of the same step.
+    # In a bucket a checkpoint is written in place, perhaps beside an earlier one of the same step.
     attempt = f"-{uuid.uuid4().hex[:8]}" if isinstance(folder, RemotePath) else ""
     try:
         folder.mkdir(parents=True, exist_ok=True)

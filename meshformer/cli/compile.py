@@ -12,12 +12,13 @@ from meshformer.cli.t2t_flags import T2TCommand
 from meshformer.cli.train import training_flags
 from meshformer.cli.workers import worker_options
 from meshformer.config.units import in_bytes
+from meshformer.program.target import PLATFORMS
 
 
 @click.command("compile", cls=T2TCommand)
 @click.option(
     "--platform",
-    type=click.Choice(["cpu", "gpu", "tpu"]),
+    type=click.Choice(PLATFORMS),
     help="Where the programs will run. Default: what this machine has.",
 )
 @click.option(

@@ -10,12 +10,15 @@ import click
 from meshformer.config.options import merged
 from meshformer.runs import usr_dir
 
+# A decorator of a command.
+Flag = Callable[[Any], Any]
 
-def combined(*flags: Callable[[Any], Any]) -> Callable[[Any], Any]:
+
+def combined(*flags: Flag) -> Flag:
     return lambda command: functools.reduce(lambda x, flag: flag(x), reversed(flags), command)
 
 
-def overrides_flag(name: str, text: str) -> Callable[[Any], Any]:
+def overrides_flag(name: str, text: str) -> Flag:
     def merge(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> str:
         return texts[0] if len(texts) == 1 else merged(*texts)
 
@@ -53,7 +56,7 @@ step_flag = combined(
 )
 
 
-def switch(name: str, text: str, is_used: bool = True) -> Callable[[Any], Any]:
+def switch(name: str, text: str, is_used: bool = True) -> Flag:
     """A boolean flag that, as in Tensor2Tensor, also takes `=true` or `=false`."""
     return click.option(
         name,

@@ -1,16 +1,13 @@
 """The flags with which `plan` and `verify` name a model that has no data."""
 
-from collections.abc import Callable
-from typing import Any
-
 import click
 
-from meshformer.cli.flags import combined, hparams_flag, usr_dir_flag
+from meshformer.cli.flags import Flag, combined, hparams_flag, usr_dir_flag
 from meshformer.config.hparams import HParams, get_hparams
 from meshformer.config.problem_hparams import ProblemHParams
 
 
-def model_flags(vocab_size: int, needs_set: bool = True) -> Callable[[Any], Any]:
+def model_flags(vocab_size: int, needs_set: bool = True) -> Flag:
     return combined(
         click.option(
             "--hparams_set", required=needs_set, metavar="NAME", help="See `meshformer list`."
@@ -35,7 +32,9 @@ def described(hparams_set: str, overrides: str, vocab_size: int | None, default:
 
 def with_vocabulary(hparams: HParams, vocab_size: int | None, default: int) -> HParams:
     if vocab_size is not None or not hparams.problem_hparams:
-        sides = ["targets"] if hparams.transformer_type == "decoder" else ["inputs", "targets"]
-        size = default if vocab_size is None else vocab_size
-        hparams.problem_hparams = ProblemHParams(dict.fromkeys(sides, size))
+        size, has_inputs = (
+            default if vocab_size is None else vocab_size,
+            hparams.transformer_type != "decoder",
+        )
+        hparams.problem_hparams = ProblemHParams.of_size(size, has_inputs)
     return hparams

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from meshformer.cli.command import Command, say
-from meshformer.cli.flags import json_flag
+from meshformer.cli.flags import Flag, json_flag
 from meshformer.cli.model_flags import described, model_flags, with_vocabulary
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import local_path
@@ -29,7 +29,7 @@ VOCAB_SIZE = 32768
 _LONGEST_ROW, _TOKENS_A_DEVICE = 8192, 16384
 
 
-def _amount(name: str, parameter: str, unit: float, text: str) -> Any:
+def _amount(name: str, parameter: str, unit: float, text: str) -> Flag:
     def scaled(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
         return value and value * unit
 

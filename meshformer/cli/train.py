@@ -11,6 +11,7 @@ from meshformer.cli.command import say
 from meshformer.cli.data_flags import data_flags
 from meshformer.cli.evaluate import eval_metric_flag, show_metrics
 from meshformer.cli.flags import (
+    Flag,
     combined,
     hparams_flag,
     json_flag,
@@ -26,7 +27,7 @@ from meshformer.runs.flags import SCHEDULES, TrainFlags
 from meshformer.runs.signals import Interrupted
 
 
-def _count(name: str, text: str, low: int = 1) -> Any:
+def _count(name: str, text: str, low: int = 1) -> Flag:
     default = getattr(TrainFlags, name.lstrip("-"))
     return click.option(
         name, type=click.IntRange(low), default=default, show_default=True, metavar="N", help=text
@@ -109,7 +110,7 @@ def command(registry_help: bool, as_json: bool, **flags: Any) -> int:
     return status
 
 
-def _shows_evaluations(as_json: bool) -> Any:
+def _shows_evaluations(as_json: bool) -> "mf.callbacks.Callback":
     class Show(mf.callbacks.Callback):
         def on_test_end(self, logs: dict[str, float]) -> None:
             show_metrics({"step": self.model.step} | logs, as_json)

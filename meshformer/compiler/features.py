@@ -1,8 +1,8 @@
 """The features as a model sees them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from meshformer.compat import tf
 from meshformer.config.errors import MeshformerError
 from meshformer.config.modes import ModeKeys
 from meshformer.models.base import Features
@@ -14,7 +14,7 @@ class MissingFeatureError(MeshformerError):
     """The model asked for a feature that the batch does not have."""
 
 
-class ModelFeatures(Mapping[str, Any]):
+class ModelFeatures(Mapping[str, tf.Tensor]):
     """Keeps a record of those that the model reads."""
 
     as_fed = True
@@ -32,10 +32,10 @@ class ModelFeatures(Mapping[str, Any]):
     def __contains__(self, name: object) -> bool:
         return name in self._features
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: tf.Tensor = None) -> tf.Tensor:
         return self[name] if name in self else default  # noqa: SIM401
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> tf.Tensor:
         if name in self:
             self._unread.discard(name)
             return self._features[name]

@@ -3,7 +3,7 @@
 import math
 import re
 
-from meshformer.compat import inner_graph, tf, turns_of
+from meshformer.compat import inner_graph, tf, trip_count
 
 _TRANSPOSES_FIRST = {"MatMul": "transpose_a", "BatchMatMulV2": "adj_x", "BatchMatMulV3": "adj_x"}
 
@@ -24,8 +24,8 @@ def flops_of(op: tf.Operation) -> int:
         return 2 * depth * elements(op.outputs[0])
     if not (inner := inner_graph(op)):
         return 0
-    turns, idle = turns_of(op)
-    return round((turns - idle) * graph_flops(inner))
+    trips, idle = trip_count(op)
+    return round((trips - idle) * graph_flops(inner))
 
 
 def graph_flops(graph: tf.Graph) -> int:

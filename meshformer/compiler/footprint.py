@@ -15,7 +15,7 @@ def activation_bytes(step: StepGraph) -> int:
     held: dict[mtf.Tensor, int] = {}
     total = most = 0
     for op in operations:
-        # Those of these two have the stored slice shape, and are counted with the variables.
+        # Weights and collected gradients are counted with the variables.
         for x in () if isinstance(op, mtf.Variable | Collect) else op.outputs:
             if x in last_reader or x in step.outputs:
                 held[x] = math.prod(step.mesh.partition(x.shape.dims).slice_shape) * x.dtype.size

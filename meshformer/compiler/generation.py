@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshformer import ops
 from meshformer.compat import mtf, tf
 from meshformer.compiler.loops import lower_all, reduced
+from meshformer.compiler.meshes.base import SlicedMesh
 from meshformer.compiler.nesting import nest_loops
 from meshformer.compiler.step_graph import partition_of
 from meshformer.layers.cache import CacheEntries
 from meshformer.models.base import Features
+from meshformer.models.transformer import MtfTransformer
 from meshformer.ops.base import Devices, LaidOut, Op, like
 from meshformer.ops.graph import graph_state
 from meshformer.ops.loop import Begin, End, Stacked
@@ -30,30 +32,32 @@ class _State(NamedTuple):
     count: mtf.Tensor
 
 
-class _Turn(Op):
-    """The state at the start of a turn."""
+class _Iteration(Op):
+    """The state at the start of an iteration."""
 
     def __init__(self, first: list[mtf.Tensor]) -> None:
-        super().__init__("turn", first, [like(x) for x in first])
+        super().__init__("iteration", first, [like(x) for x in first])
 
 
 class _Repeat(Op):
-    """The state after the last turn, from that after one."""
+    """Ends the loop's body. Its outputs are the state after the last iteration."""
 
     def __init__(self, after: _State) -> None:
         super().__init__("repeat", after, [like(x) for x in after])
 
 
-def generate(model: Any, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> _State:
+def generate(
+    model: MtfTransformer, features: Features, mesh: mtf.Mesh, entries: CacheEntries
+) -> _State:
     """As many tokens as each row has `uniform` numbers, unless all rows end before that."""
     graph_state(mesh.graph).reuses_weights = True
     imported = functools.partial(model.import_feature, mesh)
-    uniform, ends = imported(features["uniform"], "turns"), model.problem.stop_ids
-    turns = uniform.shape[-1]
+    uniform, ends = imported(features["uniform"], "steps"), model.problem.stop_ids
+    steps = uniform.shape[-1]
     sampler = Sampler(*(mtf.import_tf_tensor(mesh, features[PREFIX + n]) for n in Sampler._fields))
     rows = (imported(features[name], "step") for name in _State._fields[:3])
     empty = (mtf.zeros(mesh, uniform.shape, dtype) for dtype in (tf.int32, tf.float32))
-    state = _State(*_Turn([*rows, *empty, mtf.zeros(mesh, [], tf.int32)]).outputs)
+    state = _State(*_Iteration([*rows, *empty, mtf.zeros(mesh, [], tf.int32)]).outputs)
 
     logits = model.logits_after(state.ids, state.position, features, entries)
     logits = mtf.reshape(logits, [*state.ids.shape, logits.shape[-1]])
@@ -62,7 +66,7 @@ def generate(model: Any, features: Features, mesh: mtf.Mesh, entries: CacheEntri
         return tf.gather(uniform, count[None], axis=-1)
 
     def noted(before: tf.Tensor, new: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        return tf.where(tf.equal(tf.range(turns.size), count), new, before)
+        return tf.where(tf.equal(tf.range(steps.size), count), new, before)
 
     def left(remaining: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         return tf.where(tf.reduce_any(tf.equal(ids[..., None], ends), -1), 0, remaining - 1)
@@ -87,7 +91,7 @@ class _While:
     name, outputs = "generate", ()
 
     def __init__(self, operations: list[mtf.Operation]) -> None:
-        self._turn, *body, self._repeat = operations
+        self._iteration, *body, self._repeat = operations
         inside = set(operations)
         read = dict.fromkeys(x for op in operations for x in op.inputs)
         self._outer = [x for x in read if x.operation not in inside]
@@ -96,31 +100,33 @@ class _While:
         self._body = nest_loops(body)
 
     def lower(self, lowering: mtf.Lowering) -> None:
-        tensors, impl = lowering.tensors, lowering.mesh_impl(self._turn)
+        tensors, impl = lowering.tensors, lowering.mesh_impl(self._iteration)
         on, ready = Devices(impl), [x for x in self._outer if not isinstance(tensors[x], Stacked)]
         # XLA would move what looks cheap back into the loop.
         tensors.update(zip(ready, on.after([reduced(tensors[x]) for x in ready]), strict=True))
         known = len(impl.traffic)
-        *batch, turns = _State(*self._turn.inputs).tokens.shape.dims
+        *batch, steps = _State(*self._iteration.inputs).tokens.shape.dims
 
         def goes_on(state: _State) -> LaidOut:
             most = on.map(tf.reduce_max, state.remaining)
-            # Devices that never meet need not stop together.
+            # If the body has a collective, all devices must leave the loop together.
             if len(impl.traffic) > known:
                 most = impl.allreduce(most, on.axes(batch), "MAX")
-            return on.map(lambda most, count: (most > 0) & (count < turns.size), most, state.count)
+            return on.map(lambda most, count: (most > 0) & (count < steps.size), most, state.count)
 
-        def turn(carry: list[LaidOut]) -> tuple[LaidOut, list[LaidOut]]:
-            tensors.update(zip(self._turn.outputs, carry, strict=True))
+        def iteration(carry: list[LaidOut]) -> tuple[LaidOut, list[LaidOut]]:
+            tensors.update(zip(self._iteration.outputs, carry, strict=True))
             lower_all(self._body, lowering)
             after = _State(*(tensors[x] for x in self._repeat.inputs))
             return goes_on(after), list(after)
 
-        last = impl.repeat_while(turn, [tensors[x] for x in self._turn.inputs], self._changed)
+        last = impl.repeat_while(
+            iteration, [tensors[x] for x in self._iteration.inputs], self._changed
+        )
         tensors.update(zip(self._repeat.outputs, last, strict=True))
 
 
-def nest_generation(operations: Sequence[mtf.Operation], impl: Any) -> list[Any]:
+def nest_generation(operations: Sequence[mtf.Operation], impl: SlicedMesh) -> list[mtf.Operation]:
     """What is the same for every token, such as a weight's cast, is done once before the loop."""
     if not any(isinstance(op, _Repeat) for op in operations):
         return nest_loops(operations)
@@ -136,7 +142,7 @@ def nest_generation(operations: Sequence[mtf.Operation], impl: Any) -> list[Any]
     before, loop, in_blocks = [], dict[mtf.Operation, None](), False
     for op in operations[:end]:
         in_blocks |= isinstance(op, Begin)
-        varies = isinstance(op, _Turn) or is_read_anew(op) or not op.outputs
+        varies = isinstance(op, _Iteration) or is_read_anew(op) or not op.outputs
         if varies or in_blocks or any(x.operation in loop for x in op.inputs):
             loop[op] = None
         else:

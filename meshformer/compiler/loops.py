@@ -1,24 +1,22 @@
 """Lowers the operations between a `Begin` and its `End` as the body of one while loop."""
 
-from typing import Any
-
 from meshformer.compat import mtf, tf
-from meshformer.compiler.meshes.single_program import Term
+from meshformer.compiler.meshes.single_program import Addend
 from meshformer.ops.base import LaidOut
 from meshformer.ops.loop import Stacked, Sum
 
 Users = dict[mtf.Tensor, list[mtf.Operation]]
 
 
-def block_of(impl: mtf.MeshImpl, x: Any, index: tf.Tensor) -> Any:
-    """Within a loop: its turn's part of a `Stacked` value. Any other is the same for all."""
+def block_of(impl: mtf.MeshImpl, x: Stacked | LaidOut, index: tf.Tensor) -> LaidOut:
+    """Within a loop: this block's part of a `Stacked` value, or an unstacked value as it is."""
     if not isinstance(x, Stacked):
         return x
     return tf.nest.map_structure(lambda part: impl.slicewise(impl.take, part, index), x.value)
 
 
-def reduced(x: Any) -> Any:
-    """An all-reduce that a loop's body took would run in each turn, and be lost outside it."""
+def reduced(x: LaidOut) -> LaidOut:
+    """Runs a deferred all-reduce now. Inside a loop it would run in every iteration."""
     return x.to_laid_out_tensor() if isinstance(x, mtf.LazyAllreduceSum) else x
 
 
@@ -45,7 +43,7 @@ class Loop:
         made = [x for op in operations[:-1] for x in op.outputs]
         later = [op for x in made for op in users[x] if op not in inside]
         self._sums = [op for op in later if isinstance(op, Sum)]
-        # With the operations that read each.
+        # The tensors that are read after the loop, each with its readers.
         self._kept = {x: ops for x in made if (ops := set(users[x]) - inside - {*self._sums})}
 
     def lower(self, lowering: mtf.Lowering) -> None:
@@ -59,17 +57,17 @@ class Loop:
         def gathered(block: tf.Tensor) -> list[LaidOut]:
             return [x.gathered(x.read_block(block)) for x in stored.values()]
 
-        def turn(index: tf.Tensor, carry: list[LaidOut]) -> tuple[list, list, list]:
-            # Nothing here waits for the next block's weights, so they travel beside the products.
+        def iteration(index: tf.Tensor, carry: list[LaidOut]) -> tuple[list, list, list]:
+            # Prefetches the next block's weights, so that their all-gather overlaps with compute.
             ahead = gathered((index + stride) % count)
             tensors.update({x: block_of(impl, value, index) for x, value in outer.items()})
             tensors.update(zip((op.outputs[0] for op in (begin, *stored)), carry, strict=True))
             lower_all([op for op in self._body if op not in stored], lowering)
-            terms = [Term(tensors[op.inputs[0]]) for op in self._sums]
+            terms = [Addend(tensors[op.inputs[0]]) for op in self._sums]
             return [tensors[self._end.inputs[0]], *ahead], [tensors[x] for x in self._kept], terms
 
         first = [outer[begin.inputs[0]], *gathered(tf.constant((count - 1) * begin.reverse))]
-        (last, *_), kept, sums = impl.scan(count, turn, first, True, begin.reverse)
+        (last, *_), kept, sums = impl.scan(count, iteration, first, True, begin.reverse)
         tensors.update(outer | {self._end.output: last})
         tensors.update(zip(self._kept, map(Stacked, kept), strict=True))
         tensors.update(zip((op.output for op in self._sums), sums, strict=True))

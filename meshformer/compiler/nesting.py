@@ -1,7 +1,6 @@
 """Puts one object in the place of each loop's operations, which lowers them as its body."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from meshformer.compat import mtf
 from meshformer.compiler.loops import Loop
@@ -10,10 +9,10 @@ from meshformer.compiler.schedule import users_of
 from meshformer.ops.loop import End, Sum, loops_of
 
 
-def nest_loops(operations: Sequence[mtf.Operation]) -> list[Any]:
+def nest_loops(operations: Sequence[mtf.Operation]) -> list[mtf.Operation | Loop]:
     users, loops = users_of(operations), {loop[-1]: loop for loop in loops_of(operations)}
     tapes = Tapes({op for loop in loops.values() for op in loop})
-    nested: list[Any] = []
+    nested: list[mtf.Operation | Loop] = []
     for op in operations:
         if isinstance(op, End):
             is_staged = op.blocks.stages > 1

@@ -5,12 +5,12 @@ round a ring. The backward pass takes the same ticks in reverse.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshformer.compat import mtf, tf
 from meshformer.compiler.loops import Loop, Users, block_of, lower_all, reduced
-from meshformer.compiler.meshes.base import Block
-from meshformer.compiler.meshes.single_program import Laps, Term, own
+from meshformer.compiler.meshes.base import BlockIndex
+from meshformer.compiler.meshes.single_program import Addend, Ticks, own
 from meshformer.ops.base import Devices, LaidOut, unreduced
 from meshformer.ops.loop import (
     Microbatches,
@@ -24,9 +24,9 @@ from meshformer.ops.loop import (
 class Work(NamedTuple):
     """What a stage does at a tick. An idle one runs some group too, and nothing comes of it."""
 
-    round: Any
-    microbatch: Any
-    is_active: Any
+    round: tf.Tensor
+    microbatch: tf.Tensor
+    is_active: tf.Tensor
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Schedule:
         return self.ticks - self.rounds * self.microbatches
 
     def at(self, tick: tf.Tensor, stage: tf.Tensor) -> Work:
-        lap, place = (tick - stage) // self.period, (tick - stage) % self.period
-        is_active = (lap >= 0) & (lap < self.rounds) & (place < self.microbatches)
-        lap = tf.clip_by_value(lap, 0, self.rounds - 1)
-        return Work(lap, tf.minimum(place, self.microbatches - 1), is_active)
+        round_, place = (tick - stage) // self.period, (tick - stage) % self.period
+        is_active = (round_ >= 0) & (round_ < self.rounds) & (place < self.microbatches)
+        round_ = tf.clip_by_value(round_, 0, self.rounds - 1)
+        return Work(round_, tf.minimum(place, self.microbatches - 1), is_active)
 
 
 class Tapes:
-    """What the pipelines of a graph keep for each other, tick by tick."""
+    """The activations that forward pipelines keep, tick by tick, for the backward ones."""
 
     def __init__(self, inside: set[mtf.Operation]) -> None:
         self.inside = inside
@@ -74,8 +74,8 @@ def _over_stages(on: Devices, x: LaidOut, tensor: mtf.Tensor, axis: int) -> Laid
 
 
 class Pipeline(Loop):
-    """Activations are kept for each turn. What is read outside all loops is summed for each block
-    over the microbatches, and an all-reduce that is pending is taken once, of that sum."""
+    """Activations are kept for each tick. What is read outside all loops, such as a weight's
+    gradient, is summed over the microbatches, and only that sum is all-reduced."""
 
     def __init__(self, operations: list[mtf.Operation], users: Users, tapes: Tapes) -> None:
         super().__init__(operations, users)
@@ -93,9 +93,9 @@ class Pipeline(Loop):
         outer = {x: reduced(tensors[x]) for x in self._outer if x not in tapes}
         stage, stride = own(impl.laid_out_pcoord(axis)), -1 if begin.reverse else 1
 
-        def turn(index: tf.Tensor, carry: list[LaidOut]) -> tuple[list, list, list[Term]]:
+        def iteration(index: tf.Tensor, carry: list[LaidOut]) -> tuple[list, list, list[Addend]]:
             work, within = schedule.at(index // depth, stage), index % depth
-            impl.block = block = Block(work.round * depth + within, work.is_active)
+            impl.block = block = BlockIndex(work.round * depth + within, work.is_active)
             for x in self._outer:
                 value, entry = outer.get(x), (work.round * stages + stage) * depth + within
                 if x in tapes:
@@ -118,12 +118,12 @@ class Pipeline(Loop):
             x = tf.where(sent.is_active, x, impl.take(inbox, sent.microbatch))
             return next_input(on.map(impl.put, inbox, sent.microbatch, x), tick + stride)
 
-        # Each microbatch's next input. Those of the stage that begins end as the results.
+        # Each microbatch's next input. The ring leaves the results in the first stage's inbox.
         inbox = all_microbatches(on, outer[begin.inputs[0]], begin.inputs[0])
         first, depth = next_input(inbox, (schedule.ticks - 1) * begin.reverse), begin.blocks.depth
-        laps = Laps(depth, pass_on, schedule.idle)
+        ticks = Ticks(depth, pass_on, schedule.idle)
         (_, inbox), taped, sums = impl.scan(
-            schedule.ticks * depth, turn, first, True, begin.reverse, laps
+            schedule.ticks * depth, iteration, first, True, begin.reverse, ticks
         )
         is_first = tf.equal(stage, (stages - 1) * begin.reverse)
         results = on.map(lambda x: tf.where(is_first, x, tf.zeros([], x.dtype)), inbox)
@@ -137,12 +137,14 @@ class Pipeline(Loop):
             )
         tensors.update(zip(self._by_block, map(Stacked, sums[len(self._sums) :]), strict=True))
 
-    def _terms(self, tensors: dict[mtf.Tensor, LaidOut], work: Work, block: Block) -> list[Term]:
+    def _terms(
+        self, tensors: dict[mtf.Tensor, LaidOut], work: Work, block: BlockIndex
+    ) -> list[Addend]:
         apart = work.microbatch, self.schedule.microbatches
         sums = [
-            Term(tensors[op.inputs[0]], *apart * isinstance(op, SumByMicrobatch))
+            Addend(tensors[op.inputs[0]], *apart * isinstance(op, SumByMicrobatch))
             for op in self._sums
         ]
         return sums + [
-            Term(tensors[x], block.position, self._begin.blocks.held) for x in self._by_block
+            Addend(tensors[x], block.position, self._begin.blocks.held) for x in self._by_block
         ]

@@ -1,9 +1,8 @@
 """Small programs of collectives alone, which TensorFlow's meshes run at start-up."""
 
 from collections.abc import Callable
-from typing import Any
 
-from meshformer.compat import eagerly, tf, tf1
+from meshformer.compat import Function, eagerly, tf, tf1
 from meshformer.compiler.meshes.base import SlicedMesh
 from meshformer.compiler.meshes.placement import PlacementMesh
 from meshformer.compiler.meshes.simd import PROCESS_KEYS, SimdMesh
@@ -23,7 +22,7 @@ def member_order(impl: SlicedMesh, axis: int) -> list[LaidOut]:
 
 
 def collectives(impl: SlicedMesh, axis: int) -> list[LaidOut]:
-    """Those of `self_check`."""
+    """One of each kind, on the values and in the order that `self_check` expects."""
     size = impl.shape[axis].size
     x = impl.slicewise(
         lambda device: tf.cast(probe_values(device, tf.range(size)), tf.float32),
@@ -39,7 +38,7 @@ def collectives(impl: SlicedMesh, axis: int) -> list[LaidOut]:
     ]
 
 
-def lower_probe(probe: Probe, mesh: MeshSpec, target: Target, axis: str) -> Any:
+def lower_probe(probe: Probe, mesh: MeshSpec, target: Target, axis: str) -> Function:
     """A function of the device's number. Under placement it gives each device's results in turn."""
 
     def program(device: tf.Tensor) -> list[tf.Tensor]:

@@ -21,7 +21,7 @@ class _Barrier(Op):
 
 
 def _repeatable(forward: list[mtf.Operation], regather: bool) -> set[mtf.Operation]:
-    """Marked operations, and what comes from weights alone if gathered, stacked or widened."""
+    """Marked operations, and the reads and casts of weights that would be copies if kept."""
     repeatable = set()
     from_weights: set[mtf.Operation] = set()
     for op in forward:
@@ -42,7 +42,7 @@ def _repeatable(forward: list[mtf.Operation], regather: bool) -> set[mtf.Operati
 
 
 def _fence(op: mtf.Operation, twins: list[mtf.Operation], gradient: mtf.Tensor) -> _Barrier:
-    """Makes `twins` wait for the `gradient` that `op` takes with them."""
+    """Keeps the recomputing `twins` from starting before the `gradient` that `op` reads exists."""
     sources = (x for twin in twins for x in twin.inputs if x.operation not in twins)
     inputs = list(dict.fromkeys([gradient, *sources]))
     barrier = _Barrier(inputs, [twin.name for twin in twins if isinstance(twin, mtf.Variable)])

@@ -30,7 +30,7 @@ def users_of(operations: Iterable[mtf.Operation]) -> dict[mtf.Tensor, list[mtf.O
 
 
 def cast_before_gathering(operations: list[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> None:
-    """Where a weight is stored split and only ever cast, half the bytes need travel."""
+    """A sharded weight that is only used in half precision is all-gathered in it."""
     users, wanted = users_of(operations), set(outputs)
     for op in operations:
         if isinstance(op, mtf.Variable) and op.outputs[0] not in wanted:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import cast
 
 from meshformer import ops
 from meshformer.compat import mtf, tf
@@ -22,6 +22,7 @@ from meshformer.config.modes import ModeKeys
 from meshformer.layers.cache import CacheEntries
 from meshformer.layers.context import Mean
 from meshformer.models.base import Features, MtfModel, ratio
+from meshformer.models.transformer import MtfTransformer
 from meshformer.ops import state
 from meshformer.ops.graph import graph_state
 from meshformer.ops.loop import blocks_of, carried_inputs, each_block, microbatch_of
@@ -33,8 +34,8 @@ from meshformer.program.shapes import mesh_spec
 
 Outputs = dict[str, mtf.Tensor]
 
-# A GPU's library products cannot write into a stack, so a loop copies each activation that it keeps
-# in and out again. Up to this many blocks, that costs more than compiling each.
+# cuBLAS cannot write into a slice of a stack, so a scan copies each saved activation in and out.
+# Up to this many blocks, unrolling is the cheaper.
 _MOST_UNROLLED_ON_A_GPU = 16
 
 
@@ -65,7 +66,7 @@ class StepBuilder:
         # Known once a graph with a loss has been built.
         self.loss_form = LossForm.MASKED
 
-    def model(self, mode: ModeKeys) -> Any:
+    def model(self, mode: ModeKeys) -> MtfModel:
         return self._model_class(self.hparams, mode, self.hparams.problem_hparams)
 
     def _loops_from(self) -> float:
@@ -147,22 +148,23 @@ class StepBuilder:
             output = ops.merge_batch(output, len(model.batch_axes(rows)))
         return {"outputs": ops.cast(output, tf.float32) if output.dtype.is_floating else output}
 
-    def _reader(self) -> Any:
+    def _stateless(self) -> MtfTransformer:
         """The model for texts that stand alone, which leave no state behind."""
         hparams = self.hparams.copy().update(stateful=False)
-        return self._model_class(hparams, ModeKeys.PREDICT, hparams.problem_hparams)
+        model = self._model_class(hparams, ModeKeys.PREDICT, hparams.problem_hparams)
+        return cast(MtfTransformer, model)
 
     def score(self, features: Features, mesh: mtf.Mesh) -> Outputs:
         return dict(
-            zip(["best", "losses"], self._reader().token_scores(features, mesh), strict=True)
+            zip(["best", "losses"], self._stateless().token_scores(features, mesh), strict=True)
         )
 
     def hidden_states(self, features: Features, mesh: mtf.Mesh) -> Outputs:
-        return {"outputs": ops.cast(self._reader().hidden_states(features, mesh), tf.float32)}
+        return {"outputs": ops.cast(self._stateless().hidden_states(features, mesh), tf.float32)}
 
     def embed(self, features: Features, mesh: mtf.Mesh) -> Outputs:
         states = self.hidden_states(features, mesh)["outputs"]
-        return {"outputs": self._reader().pool(states, features)}
+        return {"outputs": self._stateless().pool(states, features)}
 
     def _backward(self, loss: mtf.Tensor, dy: mtf.Tensor | None) -> dict[mtf.Variable, mtf.Tensor]:
         graph = loss.graph
@@ -230,16 +232,19 @@ class StepBuilder:
         guard_state(mesh.graph, start, is_first, proceed if last else None)
         return metrics | {PROCEED: proceed}
 
+    def _decoder(self) -> MtfTransformer:
+        return cast(MtfTransformer, self.model(ModeKeys.PREDICT))
+
     def prefill(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
         """Fills a cache from the inputs and the prompts. It is built before the others."""
-        self.model(ModeKeys.PREDICT).start_decoding(features, mesh, entries)
+        self._decoder().start_decoding(features, mesh, entries)
         return {}
 
     def decode(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
-        return {"logits": self.model(ModeKeys.PREDICT).decoding_step(features, mesh, entries)}
+        return {"logits": self._decoder().decoding_step(features, mesh, entries)}
 
     def generate(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
-        last = generate(self.model(ModeKeys.PREDICT), features, mesh, entries)
+        last = generate(self._decoder(), features, mesh, entries)
         return {"tokens": last.tokens, "scores": last.scores}
 
     def reorder(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:

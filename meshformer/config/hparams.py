@@ -130,6 +130,11 @@ class HParams(Declarations):
         return self.compression_factor if "compressed_att" in layers else 1
 
 
+def stacks_of(hparams: HParams) -> list[str]:
+    kind = hparams.transformer_type
+    return ["encoder", "decoder"] if kind == "encdec" else [kind]
+
+
 def get_hparams(name: str, overrides: str = "") -> HParams:
     """A registered set, with "a=1,b=2" applied."""
     hparams = HPARAMS.get(name)()

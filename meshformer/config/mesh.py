@@ -19,6 +19,10 @@ Dim = tuple[str, int]
 Region = tuple[slice, ...]
 
 
+def whole_region(shape: Iterable[int]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
 def _pairs(name: str, text: str, example: str) -> list[tuple[str, str]]:
     """Mesh TensorFlow's grammar: `a:b` pairs between semicolons, commas, dots or spaces."""
     pairs = []

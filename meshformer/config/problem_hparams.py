@@ -1,6 +1,7 @@
 """What a model needs to know of its data."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from meshformer.config.errors import MeshformerError
 
@@ -35,6 +36,11 @@ class ProblemHParams:
                 )
         self.vocab_size = {feature: int(size) for feature, size in self.vocab_size.items()}
         self.modality = self.modality or dict.fromkeys(self.vocab_size, "symbol")
+
+    @classmethod
+    def of_size(cls, size: int, has_inputs: bool, **ids: Any) -> "ProblemHParams":
+        """With one vocabulary for both sides."""
+        return cls(dict.fromkeys(["inputs", "targets"] if has_inputs else ["targets"], size), **ids)
 
     @property
     def stop_ids(self) -> list[int]:

@@ -15,10 +15,10 @@ from typing import IO, Any, NamedTuple
 
 from meshformer.config.errors import MeshformerError
 
-# The package extra that each scheme needs, and what keeps its client from caching listings.
+# The package that each scheme needs, and what keeps its client from caching listings.
 SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
-    "s3": ("s3", {"use_listings_cache": False}),
-    "gs": ("gcs", {"cache_timeout": 0}),
+    "s3": ("s3fs", {"use_listings_cache": False}),
+    "gs": ("gcsfs", {"cache_timeout": 0}),
 }
 _READ_AHEAD_BYTES = 2**22
 
@@ -68,15 +68,14 @@ class RemotePath:
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
         """Any failure leaves as an `OSError`, as that of a disk would."""
-        extra, options = SCHEMES[self.scheme]
+        package, options = SCHEMES[self.scheme]
         try:
             import fsspec
 
             yield fsspec.filesystem(self.scheme, **options)
         except ImportError as error:
             raise MeshformerError(
-                f"{self} needs a client for {self.scheme}://. In meshformer's folder, run "
-                f"`pip install '.[{extra}]'`."
+                f"{self} needs a client for {self.scheme}://. Run `pip install {package}`."
             ) from error
         except FileNotFoundError as error:
             raise FileNotFoundError(errno.ENOENT, "No such object or bucket", str(self)) from error

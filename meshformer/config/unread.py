@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any, cast
 
-from meshformer.config.hparams import HParams
+from meshformer.config.hparams import HParams, stacks_of
 from meshformer.config.mesh import LAYERS_DIM
 from meshformer.config.schedule import factors_of, learning_rate
 
@@ -73,8 +73,7 @@ def _why_not_in_schedule(name: str, hparams: HParams) -> str:
 
 
 def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
-    stacks = {"encdec": ["encoder", "decoder"]}.get(hparams.transformer_type)
-    stacks = stacks or [hparams.transformer_type]
+    stacks = stacks_of(hparams)
     layers = {layer for stack in stacks for layer in getattr(hparams, f"{stack}_layers")}
     # A user's own model or layer may read any of the model's hparams.
     is_ours = is_our_model and layers <= _LAYERS

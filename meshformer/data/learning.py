@@ -19,7 +19,7 @@ from meshformer.data.vocabularies.base import Vocabulary
 from meshformer.data.vocabularies.chat import plain_text
 from meshformer.data.vocabularies.kinds import load_vocabulary, make_vocabulary
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def _texts(source: TextSource) -> Iterator[Sequence[str]]:
@@ -48,7 +48,7 @@ def learned_vocabulary(
     first, *others = sources
 
     def learn(destination: Path) -> None:
-        logger.info("Learning the vocabulary %s from %s.", spec, ", ".join(x.name for x in sources))
+        log.info("Learning the vocabulary %s from %s.", spec, ", ".join(x.name for x in sources))
         texts = (x for source in sources for x in tracked(_texts(source), source, "Reading"))
         make_vocabulary(spec, texts).save(destination)
 
@@ -82,7 +82,7 @@ def _still_serves(
 def _warn_of_marks(spec: str, vocabulary: Vocabulary, folder: Path) -> None:
     text = vocabulary.decode(range(vocabulary.size)) if spec.startswith("bpe:") else ""
     if sum(unicodedata.category(character) in ("Mn", "Mc") for character in text) > 4:
-        logger.warning(
+        log.warning(
             f"an earlier release learned {spec} from this data, and cut words at their vowel signs "
             f"and accents. Delete {folder} to learn one that needs fewer tokens."
         )

@@ -27,7 +27,7 @@ from meshformer.data.store.token_files import open_split, read_index, write_spli
 from meshformer.data.vocabularies.base import Vocabulary
 from meshformer.data.vocabularies.kinds import is_learned, make_vocabulary
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,10 @@ def prepare(
         kept, held_out = zip(*map(opener.hold_out, splits), strict=True)
         splits, evaluation = list(kept), _joined(sources, held_out)
     elif {x.fingerprint for x in splits} & {x.fingerprint for x in parts_of(evaluation)}:
-        logger.warning("The evaluation data is the same as the training data.")
+        log.warning("The evaluation data is the same as the training data.")
     train = _joined(sources, splits)
     train = replace(train, weights=spec.weights) if isinstance(train, Mixture) else train
-    logger.info("Training data: %s. Evaluation data: %s.", describe(train), describe(evaluation))
+    log.info("Training data: %s. Evaluation data: %s.", describe(train), describe(evaluation))
     return PreparedData(vocabulary, train, evaluation, opener.held)
 
 
@@ -118,7 +118,7 @@ def given_vocabulary(spec: DataSpec) -> Vocabulary | None:
 
 def _tokenise(source: TextSource, vocabulary: Vocabulary) -> Path:
     def write(destination: Path) -> None:
-        logger.info("Tokenising %s into %s.", source.name, source.folder)
+        log.info("Tokenising %s into %s.", source.name, source.folder)
         write_split(destination, source, vocabulary)
 
     with source.up_to_date_folder():
@@ -157,7 +157,7 @@ class _Opener:
             count = len(split) if isinstance(split, PairSplit) else index["sequences"]
             self.held[unit] = self.held.get(unit, 0) + count
             if count > (index["kind"] == Kind.TEXT):
-                logger.info(f"{source.name} holds {count:,} {unit[:-1] if count == 1 else unit}.")
+                log.info(f"{source.name} holds {count:,} {unit[:-1] if count == 1 else unit}.")
             if index["preview"]:
                 preview.show(index["preview"], source.name, self._trains_on_all)
         index["findings"].warn(source.name, "--special_tokens=parse")
@@ -182,7 +182,7 @@ class _Opener:
 
     def hold_out(self, split: Split) -> tuple[Split, Split]:
         if len(split) == 1 or not all(map(self._has_rows, parts := split.hold_out())):
-            logger.warning(
+            log.warning(
                 "There is too little data to hold any out: evaluating on the training data."
             )
             return split, split
@@ -190,5 +190,5 @@ class _Opener:
         if isinstance(split, PairSplit):
             unit = {ExampleSplit: "example", LabelSplit: "text"}.get(type(split), "pair")
             which = f"one {unit} in {min(HOLD_OUT_PERIOD, len(split))}"
-        logger.info("There is no evaluation data, so %s is held out.", which)
+        log.info("There is no evaluation data, so %s is held out.", which)
         return parts

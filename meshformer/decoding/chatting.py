@@ -2,12 +2,11 @@
 
 import collections
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from meshformer.config.errors import MeshformerError
 from meshformer.data import Vocabulary
-from meshformer.data.readers.messages import Message, as_messages
+from meshformer.data.readers.messages import Message, Tools, as_messages
 from meshformer.data.vocabularies.chat import Chat
 from meshformer.decoding.generation import Generator
 from meshformer.decoding.options import DecodeOptions
@@ -16,8 +15,8 @@ from meshformer.decoding.search import Listener
 log = logging.getLogger(__name__)
 
 
-def _prompt(chat: Chat, messages: list[Message], tools: Any, room: int) -> list[int]:
-    """The oldest turns give way, whole, where a conversation outgrows the room."""
+def _prompt(chat: Chat, messages: list[Message], tools: Tools, room: int) -> list[int]:
+    """Drops the oldest turns, whole, until the conversation fits in `room` tokens."""
     head = [message for message in messages[:1] if message["role"] == "system"]
     later = (n for n, message in enumerate(messages) if n > len(head) and message["role"] == "user")
     for start in [len(head), *later]:
@@ -33,9 +32,9 @@ def _prompt(chat: Chat, messages: list[Message], tools: Any, room: int) -> list[
 def answer(
     generator: Generator,
     vocabulary: Vocabulary | None,
-    messages: Any,
+    messages: str | Sequence[Message],
     options: DecodeOptions,
-    tools: Any = None,
+    tools: Tools = None,
     on_text: Callable[[str], object] | None = None,
 ) -> str:
     """`on_text` is given the answer piece by piece, as it is made."""

@@ -132,7 +132,9 @@ class Generator:
             for prompt, beams in zip(prompts, results, strict=True)
         ]
 
-    def _arrays(self, results: list[list[Hypothesis]], options: DecodeOptions) -> tuple[Any, Any]:
+    def _arrays(
+        self, results: list[list[Hypothesis]], options: DecodeOptions
+    ) -> tuple[np.ndarray, np.ndarray]:
         problem = decoder_of(self._source).problem
         longest = max((len(beam.ids) for beams in results for beam in beams), default=0)
         shape = len(results), options.beam_size if options.return_beams else 1

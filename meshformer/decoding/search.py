@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshformer.decoding.session import TURNS, Sampler, Session
+from meshformer.decoding.session import STEPS_PER_CALL, Sampler, Session
 
 # Each call to the devices has its own cost, so streamed tokens come a few at a time.
-_STREAMED_TURNS = 4
+_STREAMED_STEPS = 4
 
 
 class Hypothesis(NamedTuple):
@@ -57,11 +57,11 @@ def sample(
     outputs: list[list[int]] = [[] for _ in limits]
     remaining, totals = np.array(limits), np.zeros(len(limits))
     ends, is_enough = listener.ends, listener.is_enough
-    turns = _STREAMED_TURNS if listener.on_tokens or is_enough else TURNS
+    steps = _STREAMED_STEPS if listener.on_tokens or is_enough else STEPS_PER_CALL
     while remaining.any():
-        uniform = np.zeros((len(limits), turns))
+        uniform = np.zeros((len(limits), steps))
         for row in (open_rows := np.flatnonzero(remaining).tolist()):
-            uniform[row] = randoms[row].random(turns)
+            uniform[row] = randoms[row].random(steps)
         tokens, scores = session.generate(sampler, remaining, uniform)
         for row in open_rows:
             ids = tokens[row, : remaining[row]].tolist()

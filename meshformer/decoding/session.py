@@ -16,6 +16,7 @@ from meshformer.program import (
     Step,
     signature_of,
 )
+from meshformer.program.batch_format import padded_rows
 from meshformer.program.feed import make_feed
 from meshformer.program.scalars import PREFIX
 from meshformer.program.token_format import TokenFormat
@@ -24,8 +25,8 @@ Ids = Sequence[int]
 
 # Caches that stay allocated and compiled, each for one shape of batch.
 KEPT_CACHES = 4
-# Tokens that the devices make before they come back to the host, which then can take a Ctrl-C.
-TURNS = 64
+# Tokens decoded in one call to the devices. Ctrl-C takes effect between calls.
+STEPS_PER_CALL = 64
 
 
 class Sampler(NamedTuple):
@@ -48,13 +49,6 @@ def decoder_of(source: ProgramSource) -> TokenFormat:
     return model
 
 
-def _padded(rows: Sequence[Ids], length: int) -> np.ndarray:
-    array = np.zeros((len(rows), length), np.int32)
-    for target, row in zip(array, rows, strict=True):
-        target[: len(row)] = row
-    return array
-
-
 def _prefill_feed(
     source: ProgramSource, inputs: Sequence[Ids] | None, prompts: Sequence[Ids], length: int
 ) -> tuple[CacheShape, Batch]:
@@ -67,11 +61,13 @@ def _prefill_feed(
     prompt_length = bucket(max(map(len, prompts)))
     if inputs is not None:
         input_length = bucket(max(map(len, inputs)))
-        batch["inputs"] = _padded(inputs, input_length)
-        batch["inputs_mask"] = _padded([[1] * len(row) for row in inputs], input_length)
+        batch["inputs"] = padded_rows(inputs, input_length)
+        batch["inputs_mask"] = padded_rows([[1] * len(row) for row in inputs], input_length)
         prompt_length = prompt_length if any(map(len, prompts)) else 1
     # A split length must be cut as the cache is.
-    batch["targets"] = _padded(prompts, length if "length" in shapes.mesh.layout else prompt_length)
+    batch["targets"] = padded_rows(
+        prompts, length if "length" in shapes.mesh.layout else prompt_length
+    )
     if inputs is None:
         batch["targets_start"] = np.array(starts, np.int32)[:, None] + 0 * batch["targets"]
     return CacheShape(len(prompts), input_length, length), make_feed(batch, len(prompts))
@@ -98,7 +94,7 @@ def decoding_steps(source: ProgramSource, rows: int, beams: int) -> list[tuple[S
     if beams > 1:
         feeds |= {"decode": token, "reorder": {"moves": zeros}}
     else:
-        feeds["generate"] = token | _loop_feed(Sampler(), zeros, np.zeros((rows, TURNS)))
+        feeds["generate"] = token | _loop_feed(Sampler(), zeros, np.zeros((rows, STEPS_PER_CALL)))
     return [(Step(kind, cache), signature_of(feed)) for kind, feed in feeds.items()]
 
 
@@ -130,19 +126,19 @@ class Session:
     def generate(
         self, sampler: Sampler, remaining: np.ndarray, uniform: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The next tokens and their scores, each drawn by one of `uniform` [rows, up to TURNS].
+        """The next tokens and their scores, by `uniform` [rows, STEPS_PER_CALL or fewer].
 
         What follows a row's end token, or its `remaining` tokens, means nothing.
         """
-        rows, turns = uniform.shape
-        uniform = np.pad(uniform, [(0, 0), (0, TURNS - turns)])
+        rows, steps = uniform.shape
+        uniform = np.pad(uniform, [(0, 0), (0, STEPS_PER_CALL - steps)])
         feed = self._common | _token_feed(self._ids, self._position)
-        feed |= _loop_feed(sampler, np.minimum(remaining, turns), uniform)
+        feed |= _loop_feed(sampler, np.minimum(remaining, steps), uniform)
         outputs = self._executor.run(Step("generate", self._cache), feed)
         tokens, scores = (
-            np.reshape(outputs[x], (rows, -1))[:, :turns] for x in ("tokens", "scores")
+            np.reshape(outputs[x], (rows, -1))[:, :steps] for x in ("tokens", "scores")
         )
-        self._advance(tokens[:, -1], turns)
+        self._advance(tokens[:, -1], steps)
         return tokens, scores
 
     def _advance(self, ids: np.ndarray, count: int) -> None:

@@ -1,7 +1,5 @@
 """A model's hparams without its weights or its tokenizer."""
 
-from typing import Any
-
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import as_path, read_json
@@ -28,8 +26,9 @@ def hparams_of(source: str) -> tuple[HParams, bool]:
     path = path if path.exists() else download(source, CONFIG_FILE)
     family, config = family_in(read_json(path / CONFIG_FILE if path.is_dir() else path))
     hparams = HParams().update(**FINE_TUNING | family.read(config))
-    sides = ["inputs", "targets"][hparams.transformer_type == "decoder" :]
-    size: Any = (family.defaults | config)["vocab_size"]
-    return hparams.update(
-        problem_hparams=ProblemHParams(dict.fromkeys(sides, size))
-    ).settled(), False
+    size, has_inputs = (
+        (family.defaults | config)["vocab_size"],
+        hparams.transformer_type != "decoder",
+    )
+    hparams.problem_hparams = ProblemHParams.of_size(size, has_inputs)
+    return hparams.settled(), False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data.readers.messages import as_messages
+from meshformer.data.readers.messages import Message, as_messages
 from meshformer.data.vocabularies.chat import Chat
 from meshformer.decoding.options import DecodeOptions
 from meshformer.decoding.search import Listener
@@ -15,11 +15,12 @@ from meshformer.training.trainer import Trainer
 
 try:
     from lm_eval import utils
+    from lm_eval.api.instance import Instance
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 except ModuleNotFoundError as error:
-    raise MeshformerError(f"this needs {error.name}: install the extra `lm-eval`.") from error
+    raise MeshformerError(f"this needs {error.name}: run `pip install lm-eval`.") from error
 
 # The harness's default for its own models.
 _MAX_GEN_TOKS = 256
@@ -84,7 +85,9 @@ class HarnessModel(TemplateLM):
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._vocabulary.chat_template if chat_template else None
 
-    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, chat_history: Sequence[Message], add_generation_prompt: bool = True
+    ) -> str:
         turns = as_messages(chat_history, "user")
         begun = "" if add_generation_prompt else turns.pop()["content"]
         pieces = Chat(self._vocabulary, parse=True).pieces(turns, asks=True)
@@ -99,7 +102,7 @@ class HarnessModel(TemplateLM):
         return results
 
     def loglikelihood_rolling(
-        self, requests: Sequence[Any], disable_tqdm: bool = False
+        self, requests: Sequence[Instance], disable_tqdm: bool = False
     ) -> list[float]:
         totals, owners, windows = [0.0] * len(requests), [], []
         for number, request in enumerate(requests):
@@ -113,7 +116,7 @@ class HarnessModel(TemplateLM):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
-    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+    def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         groups, outputs = collections.defaultdict(list), [""] * len(requests)
         for number, request in enumerate(requests):
             groups[repr(request.args[1])].append(number)

@@ -6,14 +6,15 @@ Our graphs have fixed shapes, so each is traced for one row of `max_length` and 
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from meshformer.compat import eagerly, tf
+from meshformer.compat import Function, eagerly, tf
 from meshformer.compiler import Compiler
 from meshformer.compiler.lowering import lower
 from meshformer.interop.source import transformer_of
+from meshformer.models.transformer import MtfTransformer
 from meshformer.program import CacheShape, Step, Target, signature_of
 from meshformer.program.feed import make_feed
 from meshformer.training.trainer import Trainer
@@ -26,8 +27,7 @@ _ROWS = tf.TensorSpec([None, None], tf.int32)
 class _Exporter:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        model: Any = transformer_of(trainer)
-        self._model = model
+        self._model = model = cast(MtfTransformer, transformer_of(trainer))
         self._problem, self._length = self._model.problem, trainer.hparams.max_length
         self._size = self._problem.vocab_size["targets"]
         target = Target("placement", device_names=("",))
@@ -74,7 +74,7 @@ class _Exporter:
         filled = tf.where(ids < 0, pad_id or 0, ids)
         return {side: filled, f"{side}_mask": tf.cast(real, tf.int32)}
 
-    def logits(self) -> Any:
+    def logits(self) -> Callable[..., tf.Tensor]:
         model = self._model
         sides = ["inputs"] if model.has_task_head else model.sides
         widths = {side + suffix: self._length for side in sides for suffix in ("", "_mask")}
@@ -101,7 +101,7 @@ class _Exporter:
             return _function(lambda targets: logits(targets), _ROWS)
         return _function(lambda inputs, targets: logits(inputs, targets), _ROWS, _ROWS)
 
-    def _decoding_steps(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def _decoding_steps(self) -> tuple[Callable[..., list[tf.Tensor]], ...]:
         cache = CacheShape(1, self._length, self._length)
         inputs = dict.fromkeys(["inputs", "inputs_mask"] * self._model.has_encoder, self._length)
         return (
@@ -109,7 +109,7 @@ class _Exporter:
             self._traced(Step("decode", cache), {"ids": 1, "position": 1}),
         )
 
-    def greedy(self) -> Any:
+    def greedy(self) -> Callable[..., tf.Tensor]:
         (start, step), problem = self._decoding_steps(), self._problem
         translates, side = self._model.has_encoder, self._model.sides[0]
         filler = -1 if problem.pad_id is None else problem.pad_id
@@ -144,7 +144,7 @@ class _Exporter:
             count = tf.maximum(end - given, 0)
             return tf.where(positions < count, tf.roll(ids, -given, 0), filler), count
 
-        def greedy(inputs: tf.Tensor, max_new_tokens: Any = self._length) -> tf.Tensor:
+        def greedy(inputs: tf.Tensor, max_new_tokens: tf.Tensor = self._length) -> tf.Tensor:
             rows = self._checked(side, inputs)
             # There is one cache, so calls from several threads take turns.
             lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name="decoding"))
@@ -163,11 +163,13 @@ class _Exporter:
         return _function(greedy, _ROWS, tf.TensorSpec([], tf.int32))
 
 
-def _function(body: Callable[..., tf.Tensor], *signature: tf.TensorSpec) -> Any:
+def _function(
+    body: Callable[..., tf.Tensor], *signature: tf.TensorSpec
+) -> tf.types.experimental.GenericFunction:
     return tf.function(body, input_signature=signature, autograph=False)
 
 
-def _signature(function: Any, output: str) -> Any:
+def _signature(function: tf.types.experimental.GenericFunction, output: str) -> Function:
     specs = function.get_concrete_function().structured_input_signature[0]
     named = tf.function(lambda **given: {output: function(**given)}, autograph=False)
     return named.get_concrete_function(**{spec.name: spec for spec in specs})

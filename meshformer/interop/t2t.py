@@ -5,7 +5,6 @@ import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from meshformer.checkpoint.snapshot import Shapes, Snapshot
 from meshformer.compat import tf
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import read_json
-from meshformer.config.hparams import HParams
+from meshformer.config.hparams import HParams, stacks_of
 from meshformer.config.mesh import Region
 from meshformer.config.problem_hparams import ProblemHParams
 from meshformer.config.roles import Role
@@ -70,8 +69,7 @@ def read_hparams(path: Path) -> HParams:
 
 
 def _check_layers(hparams: HParams, path: Path) -> None:
-    stacks = {"encdec": ["encoder", "decoder"]}.get(hparams.transformer_type)
-    stacks = stacks or [hparams.transformer_type]
+    stacks = stacks_of(hparams)
     layers = {layer for stack in stacks for layer in hparams.stack_layers(stack)}
     if "encoder" in stacks and "local_att" in hparams.encoder_layers:
         raise MeshformerError(
@@ -159,7 +157,7 @@ class T2TSource(ForeignSource):
         self.set_vocab_size(vocabulary.size)
         super().use_vocabulary(vocabulary)
 
-    def _tensor(self, name: str) -> Any:
+    def _tensor(self, name: str) -> np.ndarray:
         with self._reading():
             return self._reader.get_tensor(name)
 

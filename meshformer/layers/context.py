@@ -158,6 +158,6 @@ class Context:
             mean = Mean(earlier.total + mean.total, earlier.count + mean.count)
         self.metrics[name] = mean
 
-    def once(self, names: list[str], make: Callable[[], list[Any]]) -> list[mtf.Tensor]:
+    def once(self, names: list[str], make: Callable[[], list[mtf.Tensor]]) -> list[mtf.Tensor]:
         """`make()`, which decoding runs for the prompt and then remembers."""
         return self.cache.once(names, make) if self.cache else make()

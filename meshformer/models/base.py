@@ -1,7 +1,6 @@
 """The base class of every model."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from meshformer import ops
 from meshformer.compat import mtf, tf, tf1
@@ -17,7 +16,7 @@ from meshformer.ops.hashing import fold
 from meshformer.program.batch_format import SAMPLE_WEIGHT, BatchFormat
 from meshformer.program.hashing import seed_key
 
-Features = Mapping[str, Any]
+Features = Mapping[str, tf.Tensor]
 
 _fold = fused(fold)
 
@@ -59,7 +58,7 @@ class MtfModel(BatchFormat):
     def batch_dims(self, rows: int) -> list[mtf.Dimension]:
         return [mtf.Dimension(*dim) for dim in self.batch_axes(rows)]
 
-    def import_feature(self, mesh: mtf.Mesh, feature: Any, *names: str) -> mtf.Tensor:
+    def import_feature(self, mesh: mtf.Mesh, feature: tf.Tensor, *names: str) -> mtf.Tensor:
         """A feature as a tensor of the batch dimensions and, for its further axes, `names`."""
         feature = tf.convert_to_tensor(feature)
         rows, *sizes = feature.shape.as_list()

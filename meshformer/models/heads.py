@@ -29,7 +29,7 @@ class Factors(NamedTuple):
 
 
 def _square_dense(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """From d_model to d_model. The result has another name until it is whole."""
+    """From d_model to d_model. A tensor cannot have one dimension twice, hence the renaming."""
     *rows, d_model = x.shape.dims
     output = mtf.Dimension("head_output", d_model.size)
     kernel = context.weight("kernel", [d_model, output], _DEVIATION)

@@ -4,13 +4,13 @@ devices, so that none holds a whole sequence."""
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshformer.compat import mtf, tf
 from meshformer.ops import attention_kernel as kernel
-from meshformer.ops.attention_hole import Offer
+from meshformer.ops.attention_hole import AttentionHole
 from meshformer.ops.attention_kernel import Keys, Pattern, Queries
-from meshformer.ops.base import Devices, LaidOut, Op, aligned, like, to_float32
+from meshformer.ops.base import Devices, Index, LaidOut, Op, aligned, like, to_float32
 from meshformer.ops.graph import graph_state
 from meshformer.ops.heads import for_each_group, for_each_head
 
@@ -38,14 +38,16 @@ class _Ring:
     """One lowering's view of the queries, and of the block of keys that is passing by."""
 
     def __init__(
-        self, on: Devices, tensors: list[Any], values: Conditions, forward: "_Attention"
+        self, on: Devices, tensors: list[mtf.Tensor], values: Conditions, forward: "_Attention"
     ) -> None:
         q, k, _, *rest = tensors
         self._on, self._pattern, self._conditions = on, forward.pattern, Conditions(*rest)
-        self._offer = None
+        self._hole = None
         if on.target.attention_kernel and on.size(q.shape[-2]) > 1:
             has_bias = values.bias is not None
-            self._offer = Offer(on.impl, forward.pattern, has_bias, forward.shared, forward.counted)
+            self._hole = AttentionHole(
+                on.impl, forward.pattern, has_bias, forward.shared, forward.counted
+            )
         # Where only the queries' heads are split, a device's own need not form whole groups.
         self._heads = q.shape[-3], k.shape[-3]
         self._spreads = len(set(map(on.axis, self._heads))) > 1
@@ -87,25 +89,34 @@ class _Ring:
     ) -> tuple[Totals, Totals]:
         """`own, theirs = visit(run, k, v, own, theirs)` for each block of keys. Both start empty.
 
-        `run` calls a kernel on that block. `theirs` travels with the block, and then goes home.
+        `run` calls a kernel on that block. `own` stays with the queries. `theirs`, such as the
+        keys' gradients, moves with the block and is sent back to the block's device at the end.
         """
         first, *rest = shifts = self.shifts()
 
-        def turn(shift: Any, step: int, carry: tuple[Totals, ...]) -> tuple[Totals, ...]:
+        def iteration(shift: Index, step: int, carry: tuple[Totals, ...]) -> tuple[Totals, ...]:
             block, own, theirs = carry
             (segment, k, v), theirs = (self._passed(xs, step) for xs in (block, theirs))
             run = functools.partial(self._run, shift, segment)
             return [segment, k, v], *visit(run, k, v, own, theirs)
 
-        start = turn(first, first, ([self._key_segment, *map(self.spread, (k, v))], [], []))
-        _, own, theirs = self._on.repeat(len(rest), lambda i, x: turn(first + 1 + i, 1, x), start)
+        start = iteration(first, first, ([self._key_segment, *map(self.spread, (k, v))], [], []))
+        _, own, theirs = self._on.repeat(
+            len(rest), lambda i, x: iteration(first + 1 + i, 1, x), start
+        )
         return own, self._passed(theirs, -shifts[-1])
 
     def _passed(self, xs: Totals, step: int) -> Totals:
         shift = self._on.impl.shift_by_n_processors
         return [shift(x, self.axis, step, wrap=True) if step and x is not None else x for x in xs]
 
-    def _run(self, shift: Any, key_segment: LaidOut, fn: Any, *arguments: LaidOut) -> LaidOut:
+    def _run(
+        self,
+        shift: Index,
+        key_segment: LaidOut,
+        fn: Callable[..., tuple[tf.Tensor, ...]],
+        *arguments: LaidOut,
+    ) -> LaidOut:
         """A function of `attention_kernel` on the block that has come `shift` devices."""
         on, pattern, memory = self._on, self._pattern, self._memory
         back = shift * on.size(memory)
@@ -115,7 +126,9 @@ class _Ring:
         known = isinstance(back, int) and (is_home or pattern.causal or min(self.shifts()) < 0)
         lag = back if known and memory == self._length else None
 
-        def on_slices(index: tf.Tensor, segment: tf.Tensor | None, *rest: Any) -> Any:
+        def on_slices(
+            index: tf.Tensor, segment: tf.Tensor | None, *rest: tf.Tensor
+        ) -> tuple[tf.Tensor, ...]:
             if not is_home:
                 index = (index - back) % memory.size
             if pattern.stride > 1:
@@ -124,7 +137,7 @@ class _Ring:
                 segment = tf.reshape(segment, [*segment.shape[:-1], 1, 1, -1])
             sides = Queries(*rest[:3]), Keys(index, segment)
             ours = fn(*rest[3:], *sides, pattern, lag, on.target.tiling)
-            return self._offer(rest[3:-1], ours, *sides, lag, is_home) if self._offer else ours
+            return self._hole(rest[3:-1], ours, *sides, lag, is_home) if self._hole else ours
 
         return on.map(on_slices, on.indices(memory), key_segment, *self.queries, *arguments)
 
@@ -143,12 +156,12 @@ class _Attention(Op):
     def backward(self, dy: mtf.Tensor, _: None) -> list[mtf.Tensor]:
         return _AttentionGradient(dy, self).outputs
 
-    def compute(self, on: Devices, q: LaidOut, k: LaidOut, v: LaidOut, *rest: Any) -> LaidOut:
+    def compute(self, on: Devices, q: LaidOut, k: LaidOut, v: LaidOut, *rest: LaidOut) -> LaidOut:
         values = Conditions(*rest)
         ring = _Ring(on, self.arguments, values, self)
 
         def visit(
-            run: Any, k: LaidOut, v: LaidOut, own: Totals, _: Totals
+            run: Callable[..., LaidOut], k: LaidOut, v: LaidOut, own: Totals, _: Totals
         ) -> tuple[Totals, Totals]:
             part = run(kernel.attend, q, k, v, values.bias)
             if own:
@@ -181,7 +194,7 @@ class _AttentionGradient(Op):
         self._forward = forward
 
     def compute(
-        self, on: Devices, dy: LaidOut, y: LaidOut, log_sum: LaidOut, *arguments: Any
+        self, on: Devices, dy: LaidOut, y: LaidOut, log_sum: LaidOut, *arguments: LaidOut
     ) -> LaidOut:
         q, k, v, *rest = arguments
         values = Conditions(*rest)
@@ -189,7 +202,7 @@ class _AttentionGradient(Op):
         log_sum = on.map(tf.expand_dims, log_sum, -1)
 
         def visit(
-            run: Any, k: LaidOut, v: LaidOut, own: Totals, theirs: Totals
+            run: Callable[..., LaidOut], k: LaidOut, v: LaidOut, own: Totals, theirs: Totals
         ) -> tuple[Totals, Totals]:
             parts = run(kernel.attend_gradients, dy, y, log_sum, q, k, v, values.bias)
             if own:

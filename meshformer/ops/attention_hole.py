@@ -1,17 +1,17 @@
 """Offers a block of attention to the back end's fused kernel. See `program.attention`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from meshformer.compat import tf
+from meshformer.compat import mtf, tf
 from meshformer.ops.attention_kernel import Keys, Pattern, Queries
 from meshformer.program.attention import Block
 
 
-class Offer(NamedTuple):
+class AttentionHole(NamedTuple):
     """What is known of all the blocks of one attention. `mesh` makes the holes."""
 
-    mesh: Any
+    mesh: mtf.MeshImpl
     pattern: Pattern
     has_bias: bool
     shared: bool

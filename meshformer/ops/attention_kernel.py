@@ -148,7 +148,7 @@ def _score_gradients(
     return tf.cast(weights, scores.dtype), tf.cast(dscores, scores.dtype)
 
 
-@functools.partial(fused, reluctance=8)
+@functools.partial(fused, size_factor=8)
 def _attend_one(
     q: tf.Tensor,
     k: tf.Tensor,

@@ -4,7 +4,7 @@ Lowerings use only what Mesh TensorFlow's `MeshImpl` offers, so they also run on
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,8 +12,11 @@ from meshformer.compat import mtf, tf
 from meshformer.program import Target
 
 Dims = Sequence[mtf.Dimension]
-# One slice for each device, perhaps with a sum over some mesh axes still to be taken.
+# One slice for each device, perhaps with a deferred all-reduce. Mesh TensorFlow has a class for
+# each mesh, and no base for them.
 LaidOut = Any
+# A number that is known as the graph is built, or only as it runs.
+Index: TypeAlias = int | tf.Tensor
 Carry = TypeVar("Carry")
 
 
@@ -53,15 +56,15 @@ class Devices:
         """Its slices, to read and to change."""
         return self.impl.LaidOutVariable(variable, self.impl)
 
-    def repeat(self, count: int, turn: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
-        """`carry = turn(index, carry)`: a loop on the XLA mesh, and else unrolled.
+    def repeat(self, count: int, iteration: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
+        """`carry = iteration(index, carry)`: a loop on the XLA mesh, and else unrolled.
 
         In a loop the index is a tensor, and the shapes and types in `carry` cannot change.
         """
         if count > 2 and self.target.mesh_impl == "xla":
-            return self.impl.scan(count, lambda *xs: (turn(*xs), (), ()), carry)[0]
+            return self.impl.scan(count, lambda *xs: (iteration(*xs), (), ()), carry)[0]
         for index in range(count):
-            carry = turn(index, carry)
+            carry = iteration(index, carry)
         return carry
 
     def after(self, earlier: list[LaidOut], *xs: LaidOut) -> list[LaidOut]:
@@ -111,7 +114,7 @@ class Devices:
         return self.impl.opaque(local) if hasattr(self.impl, "opaque") else local
 
     def pending(self, x: LaidOut, axes: Iterable[int]) -> LaidOut:
-        """Marks `x` as still to be summed over mesh axes, which happens when it is first read."""
+        """Defers an all-reduce of `x` over mesh axes until it is first read."""
         if isinstance(x, mtf.LazyAllreduceSum):
             x, axes = x.laid_out_input, [*x.mesh_axes, *axes]
         axes = sorted(axes)
@@ -130,7 +133,8 @@ class Devices:
     def scattered(
         self, x: LaidOut, axes: Sequence[int], cuts: Iterable[tuple[int, int]]
     ) -> tuple[LaidOut, list[int]]:
-        """Cuts a sum over `axes` by (mesh axis, tensor axis). Also gives the axes left to sum."""
+        """Shards a partial sum by (mesh axis, tensor axis), with a reduce-scatter for those among
+        its `axes`. Also gives the axes that still need an all-reduce."""
         left = list(axes)
         for axis, index in cuts:
             if axis in left:
@@ -176,7 +180,7 @@ class Op(mtf.Operation):
         return output
 
     @property
-    def arguments(self) -> list[Any]:
+    def arguments(self) -> list[mtf.Tensor]:
         """The inputs, with None where none was given."""
         inputs = iter(self.inputs)
         return [next(inputs) if given else None for given in self._given]
@@ -185,11 +189,11 @@ class Op(mtf.Operation):
     def output(self) -> mtf.Tensor:
         return self._outputs[0]
 
-    def compute(self, on: Devices, *inputs: Any) -> LaidOut:
+    def compute(self, on: Devices, *inputs: LaidOut) -> LaidOut:
         """Laid-out inputs to a laid-out output, or to a tuple of them."""
         raise NotImplementedError
 
-    def backward(self, *grads: Any) -> Sequence[mtf.Tensor | None]:
+    def backward(self, *grads: mtf.Tensor) -> Sequence[mtf.Tensor | None]:
         """Gradients of the outputs to gradients of the leading arguments."""
         raise NotImplementedError(f"{self.name} has no gradient")
 
@@ -218,13 +222,17 @@ class _Local(Op):
     has_gradient = False
 
     def __init__(
-        self, fn: Callable[..., tf.Tensor], inputs: Sequence[mtf.Tensor], dims: Dims, dtype: Any
+        self,
+        fn: Callable[..., tf.Tensor],
+        inputs: Sequence[mtf.Tensor],
+        dims: Dims,
+        dtype: tf.DType,
     ) -> None:
         added = [dim for dim in dims if all(dim not in x.shape.dims for x in inputs)]
         super().__init__(fn.__name__.strip("<>_"), inputs, [(dims, dtype)], whole=added)
         self._fn = fn
 
-    def compute(self, on: Devices, *inputs: Any) -> LaidOut:
+    def compute(self, on: Devices, *inputs: LaidOut) -> LaidOut:
         dropped = {dim for x in self.inputs for dim in x.shape} - set(self.output.shape)
         return on.summed(on.map(self._fn, *inputs), dropped)
 

@@ -6,11 +6,11 @@ it splits experts alone, each device serves its own and the results are summed.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.activation import activated, activation_gradients
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, to_float32
+from meshformer.ops.base import Devices, Dims, Index, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 from meshformer.ops.routing import Groups, local_experts, places_in_line
 
@@ -56,7 +56,7 @@ class _Exchange:
         self._on, self._experts = on, experts
         self._shape = [on.size(dim) for dim in tokens]
         self._travelling = [dim for dim in experts if on.axis(dim) in on.axes(tokens)]
-        # Sums that are left to take: for a token's result, and for a weight's gradient.
+        # The dimensions to all-reduce over: for a token's result, and for a weight's gradient.
         self.over_experts = [dim for dim in experts if dim not in self._travelling]
         self.over_tokens = [dim for dim in tokens if on.axis(dim) not in on.axes(experts)]
         self._room = groups.room(on, tokens)
@@ -65,7 +65,7 @@ class _Exchange:
         offsets = [0 if dim in self._travelling else self._on.offset(dim) for dim in self._experts]
         self.assignment = self._on.map(self._assign, choices, *offsets)
 
-    def _assign(self, choices: tf.Tensor, *offsets: Any) -> ExpertAssignment:
+    def _assign(self, choices: tf.Tensor, *offsets: Index) -> ExpertAssignment:
         sizes = [d.size if d in self._travelling else self._on.size(d) for d in self._experts]
         number = local_experts(choices, self._experts, sizes, offsets)
         assigned, slots = number >= 0, number * self._room + places_in_line(number)
@@ -136,7 +136,8 @@ class _Tape(NamedTuple):
 
 
 class _Experts(Op):
-    """The second output stands for the tape. Its dimensions are those that need an axis each."""
+    """The second output carries what the gradient needs. Its declared dimensions only make the
+    layout check refuse two of them on one mesh axis."""
 
     def __init__(self, inputs: list[mtf.Tensor], activation: str, groups: Groups) -> None:
         x, _, _, down, *_ = inputs

@@ -40,10 +40,10 @@ def _traced(kernel: Callable[..., Any], arguments: tuple[Any, ...], compiled: bo
         return function.get_concrete_function(*specs)
 
 
-def fused(kernel: Kernel, reluctance: int = 1) -> Kernel:
+def fused(kernel: Kernel, size_factor: int = 1) -> Kernel:
     """Arguments are tensors, hashable constants, or tuples of those.
 
-    A kernel that gains little by fusing is compiled only from `reluctance` times the usual size.
+    A kernel that gains little by fusing is compiled only from `size_factor` times the usual size.
     """
     functions: dict[tuple[Any, ...], Any] = {}
 
@@ -51,7 +51,7 @@ def fused(kernel: Kernel, reluctance: int = 1) -> Kernel:
     def call(*arguments: Any) -> Any:
         flat = tf.nest.flatten(arguments)
         tensors = [x for x in flat if isinstance(x, tf.Tensor)]
-        compiled = max(x.shape.num_elements() for x in tensors) >= reluctance * COMPILE_FROM
+        compiled = max(x.shape.num_elements() for x in tensors) >= size_factor * COMPILE_FROM
         key = compiled, *((*x.shape, x.dtype.name) if isinstance(x, tf.Tensor) else x for x in flat)
         if key not in functions:
             functions[key] = _traced(kernel, arguments, compiled)

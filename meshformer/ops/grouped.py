@@ -5,10 +5,9 @@ reduce-scattered: an all-to-all of fixed shape would need room for the worst cas
 """
 
 import math
-from typing import Any
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, LaidOut, Op, like
+from meshformer.ops.base import Devices, Index, LaidOut, Op, like
 from meshformer.ops.routing import local_experts
 from meshformer.ops.tiles import Buffers, InPlaceBuffers, TileKernel, Tiles
 from meshformer.ops.variables import is_trained
@@ -19,7 +18,7 @@ def _is_trained(x: mtf.Tensor) -> bool:
     return is_trained(op) if isinstance(op, mtf.Variable) else any(map(_is_trained, op.inputs))
 
 
-class _Placing:
+class _Resharding:
     """Brings each input to the devices that need it, and each gradient back."""
 
     def __init__(self, on: Devices, op: "_Grouped") -> None:
@@ -27,7 +26,7 @@ class _Placing:
         self.gathered = [dim for dim in op.tokens if on.axis(dim) in on.axes(op.experts)]
 
     def _cuts(self, tensor: mtf.Tensor) -> list[tuple[int, int]]:
-        """A tile's products cannot wait for an all-reduce, so d_model is made whole too."""
+        """d_model is all-gathered too, since the loop over tiles cannot hold a collective."""
         dims = (dim for dim in (*self.gathered, self._op.d_model) if dim in tensor.shape.dims)
         pairs = ((self._on.axis(dim), tensor.shape.dims.index(dim)) for dim in dims)
         return [(axis, index) for axis, index in pairs if axis is not None]
@@ -48,7 +47,7 @@ class _Placing:
 
 
 class _Grouped(Op):
-    """The second output stands for the tape. Its dimensions are those that need an axis each."""
+    """Its second output is as that of `ops.experts`: it carries what the gradient needs."""
 
     def __init__(self, inputs: list[mtf.Tensor], activation: str) -> None:
         _, x, _, down, *_ = inputs
@@ -64,7 +63,7 @@ class _Grouped(Op):
         return [None, *grads, *[None] * (len(self.inputs) - 1 - len(grads))]
 
     def kernel(self, on: Devices) -> TileKernel:
-        gathered, experts = _Placing(on, self).gathered, mtf.Shape(self.experts).size
+        gathered, experts = _Resharding(on, self).gathered, mtf.Shape(self.experts).size
         tokens = math.prod(dim.size if dim in gathered else on.size(dim) for dim in self.tokens)
         each = self.inputs[0].size // mtf.Shape(self.tokens).size
         held, rows = math.prod(map(on.size, self.experts)), on.target.tiling.expert_rows
@@ -77,16 +76,16 @@ class _Grouped(Op):
 
     def lower(self, lowering: mtf.Lowering) -> None:
         on = Devices(lowering.mesh_impl(self))
-        placing, kernel = _Placing(on, self), self.kernel(on)
-        choices, *inputs = (placing.gather(lowering.tensors[x], x) for x in self.inputs)
+        resharding, kernel = _Resharding(on, self), self.kernel(on)
+        choices, *inputs = (resharding.gather(lowering.tensors[x], x) for x in self.inputs)
         sizes = [on.size(dim) for dim in self.experts]
 
-        def sort(choices: tf.Tensor, *offsets: Any) -> Tiles:
+        def sort(choices: tf.Tensor, *offsets: Index) -> Tiles:
             return kernel.sort(local_experts(choices, self.experts, sizes, offsets))
 
         tiles = on.map(sort, choices, *map(on.offset, self.experts))
         y, *kept = on.map(lambda *xs: kernel.forward(Tiles(*xs[:3]), *xs[3:]), *tiles, *inputs)
-        lowering.set_tensor_lowering(self.output, placing.scatter(y, self.output))
+        lowering.set_tensor_lowering(self.output, resharding.scatter(y, self.output))
         lowering.tensors[self.outputs[1]] = [*tiles, *kept]
 
 
@@ -99,14 +98,14 @@ class _GroupedGradient(Op):
         self._forward = forward
 
     def compute(self, on: Devices, tape: list[LaidOut], *inputs: LaidOut) -> LaidOut:
-        placing, kernel = _Placing(on, self._forward), self._forward.kernel(on)
+        resharding, kernel = _Resharding(on, self._forward), self._forward.kernel(on)
 
         def backward(*xs: tf.Tensor) -> tuple[tf.Tensor, ...]:
             tiles, kept, (dy, *given) = Tiles(*xs[:3]), xs[3 : len(tape)], xs[len(tape) :]
             return kernel.backward(tiles, list(kept), dy, given, len(self.outputs))
 
-        grads = on.map(backward, *tape, *map(placing.gather, inputs, self.inputs[1:]))
-        return tuple(map(placing.scatter, grads, self.outputs))
+        grads = on.map(backward, *tape, *map(resharding.gather, inputs, self.inputs[1:]))
+        return tuple(map(resharding.scatter, grads, self.outputs))
 
 
 def apply_grouped_experts(

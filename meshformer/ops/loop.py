@@ -43,8 +43,8 @@ class Blocks:
 
     def place(self, index: int) -> tuple[int, int]:
         """A block's stage, and its position among those of that stage."""
-        lap, stage = divmod(index // self.depth, self.stages)
-        return stage, lap * self.depth + index % self.depth
+        round_, stage = divmod(index // self.depth, self.stages)
+        return stage, round_ * self.depth + index % self.depth
 
     def stage_axis(self, on: Devices) -> int | None:
         return on.axis(mtf.Dimension(LAYERS_DIM, self.stages)) if self.stages > 1 else None
@@ -203,7 +203,7 @@ def carried_inputs(graph: mtf.Graph, weights: Sequence[mtf.Tensor]) -> list[mtf.
     return inputs
 
 
-def _differs_by_turn(op: mtf.Operation) -> bool:
+def _differs_by_iteration(op: mtf.Operation) -> bool:
     # A model that runs its stack twice finds the variables of the first loop.
     is_stack = isinstance(op, mtf.Variable) and bool(blocks_of(op))
     return is_stack or isinstance(op, _Cut | _Microbatch)
@@ -277,7 +277,7 @@ class LayerLoop:
             if isinstance(op, mtf.Variable):
                 op.blocks = self.blocks
             for y in op.inputs:
-                if y not in known and not _differs_by_turn(y.operation):
+                if y not in known and not _differs_by_iteration(y.operation):
                     with self._before_loop():
                         known[y] = _Shared(y, self.blocks).output
             rewire(op, [known.get(y, y) for y in op.inputs])

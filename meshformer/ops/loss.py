@@ -163,7 +163,7 @@ class _SoftmaxLoss(Op):
             losses.append(loss)
             best += best_ids
             if self._gradients:
-                # Beyond a cache, writing them in float32 costs more than taking them again.
+                # On an accelerator, recomputing the exponentials is cheaper than storing them.
                 kept = (None, exponentials) if on.target.platform == "cpu" else (logits, None)
                 dlogits = on.map(
                     _logits_gradient, *kept, own, log_z, wanted, weight, ids, settings, dtype

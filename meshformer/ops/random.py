@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, to_float32
+from meshformer.ops.base import Devices, Dims, Index, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 from meshformer.ops.hashing import dropout_factor, fold
 
@@ -13,7 +13,7 @@ Sizes = tuple[int, ...]
 Salt: TypeAlias = int | mtf.Tensor
 
 
-def _keys(sizes: Sizes, seeds: tf.Tensor, salt: tf.Tensor, *offsets: Any) -> tf.Tensor:
+def _keys(sizes: Sizes, seeds: tf.Tensor, salt: tf.Tensor, *offsets: Index | None) -> tf.Tensor:
     """Keys that broadcast against a slice whose leading axes are those of `seeds`.
 
     Each further axis has an offset, which is None where the noise is shared.

@@ -2,7 +2,6 @@
 so that the gradients of weights reach the optimizer unreduced and can travel together."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, Dims, LaidOut, Op, aligned, like, reshape, to_float32
@@ -106,7 +105,7 @@ class _Join(Op):
         super().__init__("join", parts, [like(split.inputs[0])])
         self._sizes = split.sizes
 
-    def compute(self, on: Devices, *parts: Any) -> LaidOut:
+    def compute(self, on: Devices, *parts: LaidOut) -> LaidOut:
         rest = on.impl.slice_shape(self.output.shape)[1:]
 
         def join(*given: tf.Tensor) -> tf.Tensor:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, to_float32
+from meshformer.ops.base import Devices, Dims, Index, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 
 
@@ -57,7 +56,7 @@ def places_in_line(lines: tf.Tensor, behind: tf.Tensor | int = 0) -> tf.Tensor:
 
 
 def local_experts(
-    choices: tf.Tensor, experts: Dims, sizes: Sequence[int], offsets: Sequence[Any]
+    choices: tf.Tensor, experts: Dims, sizes: Sequence[int], offsets: Sequence[Index]
 ) -> tf.Tensor:
     """Each choice's number among the experts of a slice at `offsets`, or -1. They are flattened."""
     choices = tf.reshape(choices, [-1])

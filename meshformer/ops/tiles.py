@@ -9,17 +9,19 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from meshformer.compat import expect_turns, tf, tf2xla
+from meshformer.compat import expect_trips, tf, tf2xla
 from meshformer.ops.activation import activated, apply_activation
 from meshformer.ops.base import to_float32
 from meshformer.ops.fusion import fused
 from meshformer.ops.routing import places_in_line
 
+Tensors: TypeAlias = tuple[tf.Tensor, ...]
+
 
 class Tiles(NamedTuple):
-    """Where those of each size end, each one's expert, and [tiles, rows] of choices, or -1."""
+    """Sorted by size: where each size ends, each tile's expert, and its rows' choices or -1."""
 
     ends: tf.Tensor
     experts: tf.Tensor
@@ -125,7 +127,7 @@ class TileKernel:
 
     @property
     def _most(self) -> tuple[int, int]:
-        """Tiles, and their rows, however the tokens choose."""
+        """The most tiles, and the most rows in all, that any routing needs."""
         rows, (largest, *smaller) = self.tokens * min(self.each, self.held), self.sizes
         started = min(rows, self.held)
         filling = largest - smaller[0] if smaller else largest
@@ -150,18 +152,22 @@ class TileKernel:
         order = tf.argsort(-tf.reduce_sum(needs, 1), stable=True)
         return Tiles(tf.reduce_sum(needs, 0), tf.gather(owners, order), tf.gather(choices, order))
 
-    def _loop(self, tiles: Tiles, gates: tf.Tensor, turn: Callable[..., Any], *sums: Any) -> Any:
+    def _loop(
+        self, tiles: Tiles, gates: tf.Tensor, iteration: Callable[..., Tensors], *sums: tf.Tensor
+    ) -> Tensors:
         gates, take = tf.concat([tf.reshape(gates, [-1]), [0.0]], 0), self.buffers.take_one
         all_choices = tf.where(tiles.choices < 0, self.tokens * self.each, tiles.choices)
 
-        def body(size: int, number: tf.Tensor, start: tf.Tensor, sums: Any) -> Any:
+        def body(
+            size: int, number: tf.Tensor, start: tf.Tensor, sums: Tensors
+        ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
             choices = take(all_choices, number)[:size]
             tokens = choices // self.each
             rows = tf.minimum(tokens, self.tokens - 1), tokens, choices, tf.gather(gates, choices)
             return (
                 number + 1,
                 start + size,
-                turn(_Tile(start, take(tiles.experts, number), *rows), *sums),
+                iteration(_Tile(start, take(tiles.experts, number), *rows), *sums),
             )
 
         state, usual_rows = (0, 0, sums), self.tokens * self.each * self.held / self.experts
@@ -172,17 +178,17 @@ class TileKernel:
                 state,
                 parallel_iterations=1,
             )
-            expect_turns(state[0], usual_rows / size * (size == self.sizes[0]))
+            expect_trips(state[0], usual_rows / size * (size == self.sizes[0]))
         return state[2]
 
     def _by_expert(self, kernels: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [tf.reshape(x, [self.held, *x.shape[-2:]]) for x in kernels]
 
-    def forward(self, tiles: Tiles, x: tf.Tensor, gates: tf.Tensor, *kernels: tf.Tensor) -> Any:
+    def forward(self, tiles: Tiles, x: tf.Tensor, gates: tf.Tensor, *kernels: tf.Tensor) -> Tensors:
         """The float32 results and, if it `keeps` them, the products with each of the `ups`."""
         rows, (down, *ups) = _rows(x), self._by_expert(kernels)
 
-        def turn(tile: _Tile, y: tf.Tensor, *kept: tf.Tensor) -> Any:
+        def iteration(tile: _Tile, y: tf.Tensor, *kept: tf.Tensor) -> Tensors:
             inputs = tf.gather(rows, tile.sources)
             linear = [tf.matmul(inputs, buffers.take_one(up, tile.expert)) for up in ups]
             outputs = tf.matmul(
@@ -197,7 +203,7 @@ class TileKernel:
         buffers, shape = self.buffers, [self._most[1], down.shape[1]]
         kept = [buffers.zeros(shape, x.dtype) for _ in ups if self.keeps]
         y = buffers.zeros([self.tokens + 1, x.shape[-1]])
-        y, *kept = self._loop(tiles, gates, turn, y, *kept)
+        y, *kept = self._loop(tiles, gates, iteration, y, *kept)
         return tf.reshape(y[:-1], x.shape), *kept
 
     def backward(
@@ -212,7 +218,9 @@ class TileKernel:
         x, gates, *kernels = inputs
         rows, drows, (down, *ups) = _rows(x), _rows(dy), self._by_expert(kernels)
 
-        def turn(tile: _Tile, dx: tf.Tensor, dgates: tf.Tensor, *dkernels: tf.Tensor) -> Any:
+        def iteration(
+            tile: _Tile, dx: tf.Tensor, dgates: tf.Tensor, *dkernels: tf.Tensor
+        ) -> Tensors:
             given, doutputs = (tf.gather(source, tile.sources) for source in (rows, drows))
             own = [buffers.take_one(up, tile.expert) for up in ups]
             linear = [buffers.take(x, tile.start, given.shape[0]) for x in kept]
@@ -235,6 +243,6 @@ class TileKernel:
             [[self.tokens + 1, x.shape[-1]], [self.tokens * self.each + 1]],
         )
         shapes = [*spare, down.shape, *(up.shape for up in ups)][:count]
-        dx, dgates, *dkernels = self._loop(tiles, gates, turn, *map(buffers.zeros, shapes))
+        dx, dgates, *dkernels = self._loop(tiles, gates, iteration, *map(buffers.zeros, shapes))
         grads = dx[:-1], dgates[:-1], *dkernels
         return tuple(tf.reshape(d, like.shape) for d, like in zip(grads, inputs, strict=False))

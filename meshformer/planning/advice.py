@@ -54,8 +54,8 @@ def tensor_bytes(step: StepGraph) -> float:
     """What one device would hold if it kept every tensor of a step."""
     tensors = (x for op in step.graph.operations for x in op.outputs)
     sizes = {x: Term(tuple(x.shape.dims)).elements(step.mesh) * x.dtype.size for x in tensors}
-    turns = block_counts(step)
-    return sum(size * turns.get(x.operation, 1) for x, size in sizes.items())
+    blocks = block_counts(step)
+    return sum(size * blocks.get(x.operation, 1) for x, size in sizes.items())
 
 
 def warn_if_too_large(compiler: Compiler) -> None:

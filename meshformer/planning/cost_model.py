@@ -6,7 +6,7 @@ traced step, and scaled with the slices that it has under another layout.
 
 import collections
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,8 @@ from meshformer.planning.op_trace import OpTrace
 from meshformer.planning.simulation import Simulation
 from meshformer.program import Target, Transfer
 
-# The parts of a step, which microbatches and stages scale each in its own way: what is done or
-# held once, what the blocks hold of weights, and the passes outside the blocks and through them.
+# Microbatches and pipeline stages scale these parts of a step differently: what happens once, the
+# blocks' weights, the passes outside the blocks (embedding and loss), and those through them.
 _ONCE, _BLOCK_WEIGHTS, _OUTSIDE, _BLOCKS = range(4)
 
 
@@ -88,7 +88,7 @@ class CostModel:
         works: dict[tuple[int, int], np.ndarray] = collections.defaultdict(
             lambda: np.zeros(len(Work()))
         )
-        # How often a part sums a term over some dimensions, gathers it, or passes it round or on.
+        # Counts of possible collectives: all-reduces, all-gathers of weights, and ring attention's.
         self._sums: collections.Counter[tuple] = collections.Counter()
         self._gathers: collections.Counter[tuple] = collections.Counter()
         self._rings: collections.Counter[tuple] = collections.Counter()
@@ -193,7 +193,7 @@ class CostModel:
         if (key := str(mesh)) not in self._sizes:
             self._sizes[key] = np.array([term.elements(mesh) for term in self._terms])
         sizes = self._sizes[key] / np.where(self._has_rows, microbatches, 1)
-        # For each part, how often it runs, and how many times over its tensors are held.
+        # For each part, how often it runs, and how many copies of its tensors are live.
         runs, held = np.array([1, 1, microbatches, microbatches], float), np.ones(4)
         transfers: collections.Counter[Transfer] = collections.Counter()
         if (stages := mesh.parts(LAYERS_DIM)) > 1:
@@ -217,9 +217,13 @@ class CostModel:
         return float(seconds), float(memory) * (1 + OVERHEAD[self._target.mesh_impl])
 
     def _add_traffic(
-        self, transfers: dict[Transfer, Any], mesh: MeshSpec, sizes: np.ndarray, runs: np.ndarray
+        self,
+        transfers: collections.Counter[Transfer],
+        mesh: MeshSpec,
+        sizes: np.ndarray,
+        runs: np.ndarray,
     ) -> Work:
-        """Gives the further work that it starts."""
+        """Adds to `transfers`, and gives the kernel launches that ring attention adds."""
         stored_over = tuple(sorted(set(mesh.storage.values())))
         for (part, term, dims, is_gradient), count in self._sums.items():
             axes, size = {mesh.layout[dim] for dim in dims if dim in mesh.layout}, 4 * sizes[term]

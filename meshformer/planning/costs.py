@@ -30,7 +30,7 @@ from meshformer.program.shapes import BATCH_DIMS
 
 # How many shapes of weights, and of activations, a plan shows.
 MAIN_TENSORS = 4
-# How much of the collectives that may run beside products does so.
+# The share of the overlappable collectives that compute does hide.
 _OVERLAP = 0.9
 _TOKEN_DIMS = (*BATCH_DIMS, "length")
 
@@ -95,7 +95,7 @@ class Plan:
     collectives: list[Collectives]
     compute_seconds: float
     tensors: dict[str, Partition]
-    # Of the collectives' seconds, those that pass beside the products.
+    # The collectives' seconds that overlap with compute.
     hidden_seconds: float = 0.0
     # In a step, for a model of tokens.
     tokens: int | None = None
@@ -116,7 +116,7 @@ class Plan:
 
     @property
     def share_of_peak(self) -> float:
-        """That of the products which are neither repeated nor recomputed."""
+        """Model FLOPs utilisation: repeated and recomputed products do not count."""
         flops, peak = self.flops, self.mesh.size * self.hardware.peak(self.is_half)
         return (flops.total - flops.repeated - flops.recomputed) / self.seconds / peak
 
@@ -225,9 +225,14 @@ def hidden_seconds(
     cannot. `transfers` come with their seconds."""
     if LAYERS_DIM in mesh.layout:
         return 0.0
-    over_tokens, stored = set(map(mesh.layout.get, _TOKEN_DIMS)), set(mesh.storage.values())
-    axes: dict[str, set[Any]] = dict.fromkeys(["allreduce", "shift"], over_tokens)
-    axes |= dict.fromkeys(["allconcat", "reduce_scatter"], stored)
+    over_tokens = {mesh.layout[dim] for dim in _TOKEN_DIMS if dim in mesh.layout}
+    stored = set(mesh.storage.values())
+    axes = {
+        "allreduce": over_tokens,
+        "shift": over_tokens,
+        "allconcat": stored,
+        "reduce_scatter": stored,
+    }
     beside = (n for x, n in transfers if axes.get(x.kind, set()).issuperset(x.axes))
     return _OVERLAP * min(sum(beside), compute_seconds)
 
@@ -270,9 +275,9 @@ def _flops(program: OpTrace, step: StepGraph, passes: int) -> Flops:
     total = repeated = recomputed = 0
     for op, flops in program.flops().items():
         if op and (own := round(flops) * (1 if isinstance(op, Update) else passes)):
-            sharers = parts(mesh, dims_of(op)) * (
-                mesh.parts(LAYERS_DIM) if op.name in inside else 1
-            )
+            stages = mesh.parts(LAYERS_DIM) if op.name in inside else 1
+            # Muon shares its products out over the whole mesh.
+            sharers = mesh.size if isinstance(op, Update) else parts(mesh, dims_of(op)) * stages
             total += own * mesh.size
             repeated += own * (mesh.size - sharers)
             # An operation that is made again keeps its name.

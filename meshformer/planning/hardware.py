@@ -114,21 +114,21 @@ _MOST_AT_HAND = 8
 def cpu(sharers: int) -> Hardware:
     """One of `sharers` logical devices on this machine. Its link is a copy and a sum in memory."""
     core, cores = core_rates(), process.cores() / sharers
-    turns = max(1.0, 1 / cores)
+    sharing = max(1.0, 1 / cores)
     return Hardware(
         "cpu",
         memory=process.machine_memory() / sharers,
         flops=core.flops * cores,
         half_flops=core.half_flops * cores,
         bandwidth=core.bandwidth * cores,
-        link=core.bandwidth / 6 / turns,
+        link=core.bandwidth / 6 / sharing,
         host_link=0.2e9,
         devices_per_host=sharers,
         efficiency=1.0,
-        latency=1e-4 * turns,
+        latency=1e-4 * sharing,
         host_latency=2e-3,
-        op_seconds=2e-6 * turns,
-        kernel_seconds=50e-6 * turns,
+        op_seconds=2e-6 * sharing,
+        kernel_seconds=50e-6 * sharing,
         platform="cpu",
     )
 

@@ -48,10 +48,6 @@ def core_rates() -> CoreRates:
     return CoreRates(products(tf.float32), products(tf.bfloat16), bandwidth)
 
 
-def free_memory() -> float:
-    return min(process.available_memory(), process.machine_memory())
-
-
 def accelerator() -> tuple[str, float | None] | None:
     """The name and the memory of those that a trainer would get, under either back end."""
     if (platform := xla_platform()) == "tpu":
@@ -73,4 +69,4 @@ def memory_at_hand(devices: int) -> float:
     """What each device of a mesh could take now; infinite where that is not known."""
     if found := accelerator():
         return found[1] or math.inf
-    return free_memory() / sharers_here(devices)
+    return process.available_memory() / sharers_here(devices)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from meshformer.compat import inner_graph, is_loop, mtf, tf, tf1, turns_of
+from meshformer.compat import inner_graph, is_loop, mtf, tf, tf1, trip_count
 from meshformer.compiler.flops import flops_of
 from meshformer.compiler.lowering import trace
 from meshformer.compiler.optimizers.update import Update
@@ -45,7 +45,7 @@ def hole_of(op: tf.Operation) -> Hole | None:
 
 
 def inputs_of(op: tf.Operation) -> list[tf.Tensor]:
-    """A hole for attention ends with our own results, and reads either those or the rest."""
+    """An attention hole reads q, k and v if a kernel fills it, and else our own results."""
     inputs = list(op.inputs)
     if (hole := hole_of(op)) and hole.block:
         return inputs[: -len(op.outputs)] if hole.is_fused else inputs[-len(op.outputs) :]
@@ -70,7 +70,7 @@ class OpTrace:
 
     def __init__(self, step: StepGraph, target: Target) -> None:
         spans: list[tuple[mtf.Operation, tf.Graph, int, int]] = []
-        # The rest is repeated for each microbatch.
+        # The update's collectives run once a step, and all others once a microbatch.
         self.update_traffic: list[Transfer] = []
 
         def noting(op: mtf.Operation) -> Callable[[mtf.Lowering], None]:
@@ -113,5 +113,5 @@ class OpTrace:
             if op in self.makers or not is_nested(op):
                 yield self.makers.get(op), flops_of(op)
             else:
-                turns, idle = turns_of(op)
-                yield from ((x, n * (turns - idle)) for x, n in self._flops(inner_graph(op)))
+                trips, idle = trip_count(op)
+                yield from ((x, n * (trips - idle)) for x, n in self._flops(inner_graph(op)))

@@ -1,4 +1,4 @@
-"""Finds the fastest layouts that fit: sketches all the legal ones, and traces the best few."""
+"""Finds the fastest layouts that fit: estimates all legal ones, and traces the best few."""
 
 import collections
 import itertools
@@ -18,12 +18,12 @@ from meshformer.planning.layouts import Layouts
 from meshformer.program import Target
 from meshformer.program.shapes import BATCH_DIMS, BatchShapes, mesh_spec
 
-# How many layouts are traced. TensorFlow's are sketched less well, and XLA's models are larger.
+# How many layouts are traced. The cost model is worse for SIMD, and XLA's models are larger.
 FINALISTS = {"simd": 5, "xla": 3}
 # For each number of stages, this many of the fastest layouts are also tried with the ways to save
 # memory, and so is each that is smaller than all faster ones.
 _SHORTLIST = 6
-# Layouts that a sketch finds this much slower than a finalist that fits are not traced.
+# Layouts that the cost model finds this much slower than a finalist that fits are not traced.
 _HOPELESS = 1.3
 _ROUNDS = (1, 2, 4)
 
@@ -37,14 +37,16 @@ class _Candidate(NamedTuple):
     choice: Choice
 
 
-def _sketch(hparams: HParams, model_class: type[MtfModel], choice: Choice) -> StepGraph:
+def _unsplit_step(hparams: HParams, model_class: type[MtfModel], choice: Choice) -> StepGraph:
     """The whole batch without a pipeline, and with equal blocks as a loop."""
     plain = choice._replace(layout="", num_microbatches=1).applied(hparams).update(scan_layers=True)
     return training_step(Compiler(plain, model_class, Target("xla")))
 
 
 def _layouts(hparams: HParams, model_class: type[MtfModel]) -> Layouts:
-    return Layouts(_sketch(hparams, model_class, Choice("", "")), hparams.mesh_impl != "placement")
+    return Layouts(
+        _unsplit_step(hparams, model_class, Choice("", "")), hparams.mesh_impl != "placement"
+    )
 
 
 class _Search:
@@ -83,8 +85,8 @@ class _Search:
         rows = 1 if self._hparams.stateful else self._hparams.batch_size // multiple
         return sorted({n for k in range(25) for n in (2**k, rows >> k) if n and rows % n == 0})
 
-    def learn(self, choices: list[Choice]) -> None:
-        """From the layout with the fewest rows and whole sequences, whose trace is the shortest."""
+    def measure(self, choices: list[Choice]) -> None:
+        """Measures each operation's cost, under the layout that is quickest to trace."""
 
         def brevity(choice: Choice) -> tuple[int, ...]:
             mesh = self.mesh(choice)
@@ -111,7 +113,7 @@ class _Search:
                 mesh = self.mesh(choice)
                 key = bool(mesh.storage), choice.recompute_grads
                 if key not in self._cost_models:
-                    step = _sketch(self._hparams, self._model_class, choice)
+                    step = _unsplit_step(self._hparams, self._model_class, choice)
                     self._cost_models[key] = CostModel(step, self._op_costs, self._target)
             except MeshformerError:
                 continue
@@ -156,7 +158,7 @@ class _Search:
         """Plans that fit, fastest first, and then the others, smallest first."""
         plans: list[Plan] = []
         refusal = MeshformerError("no layout is legal on this mesh.")
-        # What the sketches have missed of the memory of plans that did not fit.
+        # By how much the cost model has underestimated the memory of plans that did not fit.
         correction, fastest = 1.0, float("inf")
         left, most = list(candidates), FINALISTS[self._target.mesh_impl]
         while left and len(plans) < most + 2 * (fastest == float("inf")):
@@ -207,7 +209,7 @@ def rank_layouts(
     search.step(given._replace(layout=""))
     choices = [given._replace(layout=layout) for layout in legal_layouts(hparams, model_class)]
     search.progress(0.1, "Costing one block")
-    search.learn([choice._replace(storage_layout="") for choice in choices])
+    search.measure([choice._replace(storage_layout="") for choice in choices])
     return search.traced(search.estimated(choices))
 
 
@@ -226,7 +228,7 @@ def rank_meshes(
     layouts = _layouts(hparams, model_class)
     choices = list(layouts.over(devices))
     search.progress(0.1, "Costing one block")
-    search.learn(choices)
-    search.progress(0.2, f"Sketching {len(choices):,} layouts")
+    search.measure(choices)
+    search.progress(0.2, f"Estimating {len(choices):,} layouts")
     saving = [x for choice in search.shortlist(choices) for x in search.savings(choice, layouts)]
     return search.traced(search.estimated(saving))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshformer.compat import inner_graph, is_loop, tf, turns_of
+from meshformer.compat import inner_graph, is_loop, tf, trip_count
 from meshformer.compiler.flops import elements, flops_of
 from meshformer.compiler.optimizers.gradients import Collect
 from meshformer.planning.hardware import Work
@@ -103,7 +103,7 @@ def _attention_flops(kind: str, block: Block) -> float:
 
 
 class Simulation:
-    """`moments` has the operation at work at each one. Variables and the batch have no buffers."""
+    """`moments` lists the operation of each time step. Variables and the batch have no buffers."""
 
     def __init__(self, program: OpTrace) -> None:
         self._makers, self._fuses = program.makers, program.target.mesh_impl == "xla"
@@ -145,7 +145,7 @@ class Simulation:
             if op.type in _GIVEN:
                 continue
             if is_nested(op):
-                results = self._run(inner_graph(op), inputs, times * turns_of(op)[0], maker)
+                results = self._run(inner_graph(op), inputs, times * trip_count(op)[0], maker)
                 if is_loop(op):
                     self._touch(inputs + results, maker)
                     results = inputs

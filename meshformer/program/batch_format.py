@@ -22,6 +22,14 @@ def padded(array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
     return np.pad(array, [(0, n) for n in [0, *missing]]) if any(missing) else array
 
 
+def padded_rows(rows: Sequence[Sequence[int]], length: int | None = None) -> np.ndarray:
+    """As int32, with zeros up to `length` or else the longest."""
+    array = np.zeros((len(rows), length or max(1, *map(len, rows))), np.int32)
+    for target, row in zip(array, rows, strict=True):
+        target[: len(row)] = row
+    return array
+
+
 class BatchFormat:
     """The base of `MtfModel`. A precompiled run has this much of the model, and no more."""
 
@@ -43,6 +51,11 @@ class BatchFormat:
     def sides(self) -> list[str]:
         """The features that `x` and `y` stand for."""
         return ["inputs", "targets"]
+
+    @property
+    def has_task_head(self) -> bool:
+        """Whether it is a transformer that predicts something else than tokens."""
+        return False
 
     @property
     def passes(self) -> int:

@@ -28,7 +28,7 @@ class Cluster:
         self.gather(0)
 
     def leave(self) -> None:
-        """Waits for all workers, after which any may exit without alarming the rest."""
+        """Waits for all workers, after which any may exit without being taken for lost."""
 
     def require_agreement(self, settings: dict[str, Any]) -> None:
         chief, *others = self.exchange(settings)

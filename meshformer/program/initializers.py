@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshformer.config.mesh import Region
+from meshformer.config.mesh import Region, whole_region
 from meshformer.program.hashing import fold_array, salt, seed_key
 
 # Elements hashed at a time: few enough to stay in the cache.
@@ -26,7 +26,7 @@ class Initializer:
     def __call__(self, shape: Sequence[int], dtype: Any = "float32", **_: Any) -> Any:
         from meshformer.compat import tf, tf1
 
-        whole = tuple(slice(0, size) for size in shape)
+        whole = whole_region(shape)
         return tf.cast(self.slice(whole, tf1.get_default_graph().seed or 0), dtype)
 
 

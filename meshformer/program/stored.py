@@ -22,7 +22,7 @@ from meshformer.checkpoint import Slice, open_store, write_part
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import AnyPath, read_json, remove_folder, staged, write_json
 from meshformer.config.hparams import HParams
-from meshformer.config.mesh import AUTO_LAYOUT, Partition, Region
+from meshformer.config.mesh import AUTO_LAYOUT, Partition, Region, whole_region
 from meshformer.config.modes import ModeKeys
 from meshformer.config.registry import LAYERS, MODELS
 from meshformer.config.roles import Role
@@ -128,7 +128,7 @@ def _format_document(model: BatchFormat, example: Batch) -> dict[str, Any]:
             )
     return {
         "is_tokens": base is TokenFormat,
-        "has_task_head": getattr(model, "has_task_head", False),
+        "has_task_head": model.has_task_head,
         "sides": model.sides,
         "sequence_features": model.sequence_features,
         "example": {name: [x.shape, x.dtype.name] for name, x in example.items()},
@@ -147,7 +147,7 @@ def store_programs(
     variables = dict(spec.variables)
     for _, program in programs:
         variables = program.variables | variables
-    # Another library's initializer cannot be called where the programs run.
+    # Other libraries' initializers need TensorFlow, so their values are drawn now and stored.
     drawn = [x for x in variables.values() if not _is_recipe(x.initializer)]
     index = {
         **made_for,
@@ -194,7 +194,7 @@ def store_programs(
 
 
 def _initial_value(spec: VariableSpec, seed: int) -> Slice:
-    whole = tuple(slice(0, size) for size in spec.shape)
+    whole = whole_region(spec.shape)
     return Slice(spec.name, spec.shape, whole, spec.initializer.slice(whole, seed))
 
 

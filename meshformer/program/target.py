@@ -39,7 +39,7 @@ class Target:
     is_remote: bool = False
     # TensorFlow's name for each device of a placement mesh.
     device_names: tuple[str, ...] = ()
-    # The one that attention leaves holes for.
+    # The fused kernel that the back end may put in the place of our own attention.
     attention_kernel: str | None = None
 
     def with_attention_kernel(self, name: str) -> "Target":
@@ -54,7 +54,7 @@ class Target:
 
     @property
     def overlaps(self) -> bool:
-        """Whether collectives run beside products."""
+        """Whether collectives overlap with compute."""
         return self.mesh_impl == "xla" and self.platform != "cpu"
 
     @property

@@ -82,7 +82,7 @@ def read_config(path: str | AnyPath, known: Collection[str]) -> dict[str, Any]:
 
 
 def overridden(config: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags win, and take with them what would contradict them."""
+    """Flags override the config, and drop its keys that would contradict them."""
     given = {name: x for name, x in flags.items() if x not in (None, (), [], "")}
     dropped = _STOPS if given.keys() & _STOPS else ()
     specs = (DataSpec(**{n: x[n] for n in DATA_FLAGS if n in x}) for x in (config, given))
@@ -109,7 +109,7 @@ def _changed_hparams(settings: RunSettings) -> list[str]:
 
 
 def write_config(folder: RunFolder, flags: TrainFlags, settings: RunSettings, began: bool) -> None:
-    """What earlier starts of the run were told counts too. `began`: there were such starts."""
+    """If the run `began` earlier, the flags of its earlier starts are merged in."""
     import yaml
 
     path, earlier = folder.path / FILE_NAME, {}

@@ -8,6 +8,7 @@ from typing import Any
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.options import assignments
+from meshformer.data.readers.messages import Message
 from meshformer.decoding.chatting import answer, check_model
 from meshformer.decoding.options import DecodeOptions
 from meshformer.runs.flags import NO_VOCABULARY, Overrides, as_text, chosen_step, data_spec
@@ -67,7 +68,7 @@ class Decoder:
     def check_chat(self) -> None:
         check_model(self._generator, self._vocabulary)
 
-    def chat(self, messages: Any, on_text: Callable[[str], object]) -> str:
+    def chat(self, messages: str | Sequence[Message], on_text: Callable[[str], object]) -> str:
         return answer(self._generator, self._vocabulary, messages, self.options, None, on_text)
 
 

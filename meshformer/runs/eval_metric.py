@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
-from meshformer.data import Mixture, PairSplit, Sample, Split, parts_of
+from meshformer.data import Mixture, PairSplit, Sample, Split, Vocabulary, parts_of
 from meshformer.data.vocabularies.chat import Chat
 from meshformer.decoding.options import DecodeOptions
 from meshformer.decoding.prompts import continuation
@@ -109,8 +109,13 @@ class DecodedMetric(Callback):
                 f"the evaluation data has no answer in words to take {metric} of."
             )
 
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        assert self.model.vocabulary
+        return self.model.vocabulary
+
     def _outputs(self) -> Texts:
-        generator, vocabulary = self.model.generator, self.model.vocabulary
+        generator, vocabulary = self.model.generator, self._vocabulary
         ends, prompts = generator.stop_ids, [x.prompt for x in self._examples]
         if not generator.translates and any(x.is_conversation for x in self._examples):
             ends = [*ends, *Chat(vocabulary).end_of_answer()]
@@ -139,7 +144,7 @@ class DecodedMetric(Callback):
     def _show(self, outputs: Sequence[str]) -> None:
         lines = []
         for example, output in zip(self._examples[:_SAMPLES], outputs, strict=False):
-            prompt = self.model.vocabulary.decode(example.prompt)[-_SHOWN_CHARACTERS:]
+            prompt = self._vocabulary.decode(example.prompt)[-_SHOWN_CHARACTERS:]
             texts = {"input": prompt, "reference": example.reference, "output": output}
             lines += [f"{role:10}{text[:_SHOWN_CHARACTERS]!r}" for role, text in texts.items()]
         text = "\n".join(lines)

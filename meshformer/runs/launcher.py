@@ -12,7 +12,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from typing import IO, Any
+from types import FrameType
+from typing import IO
 
 from meshformer.process import LIFELINE_VARIABLE
 from meshformer.runs.signals import STOP_SIGNALS, handling
@@ -57,7 +58,7 @@ class Launcher:
                     break
         return 128 + self._signal if self._signal and not status else status
 
-    def _pass_on(self, number: int, _: Any) -> None:
+    def _pass_on(self, number: int, _: FrameType | None) -> None:
         for worker in self._workers:
             worker.send_signal(signal.SIGKILL if self._signal else signal.SIGTERM)
         if not self._signal:
@@ -69,7 +70,7 @@ class Launcher:
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, lifeline)
             stack.callback(os.close, held)
-            # Only the chief speaks. What the others say is shown if they fail.
+            # Only the chief's output is shown, and another worker's if it fails.
             outputs = [
                 None,
                 *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(1, self._count)),

@@ -93,8 +93,7 @@ def _check_layout(hparams: HParams, model: str, has_inputs: bool) -> None:
         hparams.copy(), MODELS.get(model), Target(resolve_mesh_impl(hparams.mesh_impl))
     )
     size = 2 * hparams.vocab_divisor * draft.mesh.parts("vocab")
-    sides = ["targets", "inputs"][: 1 + has_inputs]
-    draft.hparams.problem_hparams = ProblemHParams(dict.fromkeys(sides, size))
+    draft.hparams.problem_hparams = ProblemHParams.of_size(size, has_inputs)
     draft.check()
 
 
@@ -130,7 +129,7 @@ def _last_step(flags: TrainFlags, settings: RunSettings, data: PreparedData) -> 
     if flags.epochs:
         rows = training_batches(data.train, hparams, settings.seed).rows_per_epoch
         last_step = math.ceil(round(flags.epochs * rows / hparams.batch_size, 9))
-    # The hparam is where the schedule ends. Named outright, it need not be where this run stops.
+    # The schedule ends where the run stops, unless --hparams names another end for it.
     if last_step is not None and "train_steps" not in dict(assignments(flags.hparams)):
         hparams.train_steps = last_step
     return hparams.train_steps if last_step is None else last_step
@@ -150,7 +149,7 @@ def set_up(
     has_checkpoint = bool(folder.checkpoints.steps())
     origin = folder.path if folder.began_in_t2t else flags.warm_start_from
     start = open_source(origin) if origin and not has_checkpoint else None
-    # A folder that never reached a checkpoint holds nothing to keep to, if the flags name a model.
+    # Flags that name a model override the settings of a run that never saved a checkpoint.
     resumes = has_checkpoint or (folder.exists() and not (flags.hparams_set or start))
     earlier = open_source(folder.path.absolute()) if resumes else start
     settings = _settings(flags, earlier, resumes or folder.began_in_t2t)

@@ -2,10 +2,14 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING
 
 from meshformer import process
+
+if TYPE_CHECKING:
+    from meshformer.training.trainer import Trainer
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -13,7 +17,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class Interrupted(KeyboardInterrupt):
     """Training was stopped by the signal `number`. The step that `trainer` is at is saved."""
 
-    def __init__(self, number: int, trainer: Any) -> None:
+    def __init__(self, number: int, trainer: "Trainer") -> None:
         super().__init__(
             f"stopped by {signal.Signals(number).name}, with step {trainer.step} saved"
         )
@@ -21,7 +25,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def handling(handler: Any) -> Iterator[None]:
+def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     """`handler` takes Ctrl-C and SIGTERM. Only the main thread can have signals."""
     numbers = STOP_SIGNALS if process.is_main_thread() else ()
     before = [signal.signal(number, handler) for number in numbers]

@@ -8,7 +8,8 @@ import math
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from types import FrameType
+from typing import TYPE_CHECKING, Any, cast
 
 from meshformer import process
 from meshformer.backends import cluster_spec
@@ -40,6 +41,9 @@ from meshformer.training.reporting import MetricsLog, Profiler, Progress, Tensor
 from meshformer.training.restoring import naming_changes, restore_newest
 from meshformer.training.trainer import Trainer
 
+if TYPE_CHECKING:
+    from meshformer.compiler import Compiler
+
 log = logging.getLogger(__name__)
 
 
@@ -49,7 +53,7 @@ class StopOnSignal(Callback):
     def __init__(self) -> None:
         self.number = 0
 
-    def handle(self, number: int, _: Any) -> None:
+    def handle(self, number: int, _: FrameType | None) -> None:
         self.number = number
         # A launcher counts for its workers, who may get one signal twice: from it, and directly.
         for stop_signal in () if process.is_launched() else STOP_SIGNALS:
@@ -168,7 +172,7 @@ def _callbacks(
 def _warn_if_too_large(trainer: Trainer) -> None:
     from meshformer.planning import warn_if_too_large
 
-    warn_if_too_large(cast(Any, trainer.engine.executor.source))
+    warn_if_too_large(cast("Compiler", trainer.engine.executor.source))
 
 
 def train(output_dir: str | Path | None = None, *, callbacks: Any = None, **flags: Any) -> Trainer:

@@ -1,1 +1,1 @@
-"""The trainer, its loops and callbacks, and a run's folder."""
+"""The trainer, its loops and its callbacks."""

@@ -14,6 +14,7 @@ import numpy as np
 from meshformer.config.errors import MeshformerError, check_count
 from meshformer.config.modes import ModeKeys
 from meshformer.program import Batch
+from meshformer.program.feed import row_count
 from meshformer.training.engine import Engine
 from meshformer.training.features import to_features, with_class_weight
 from meshformer.training.feeder import SHUFFLING_BREAKS_STATE
@@ -29,6 +30,8 @@ from meshformer.training.tf_inputs import (
 log = logging.getLogger(__name__)
 
 _END = object()
+# `x`, `y` and `sample_weight`, in any form that Keras takes.
+Parts = tuple[Any, Any, Any]
 
 
 def _is_stream(x: Any) -> bool:
@@ -72,7 +75,9 @@ class BatchSource:
             where = "" if self.argument == "x" else f"in {self.argument}: "
             raise MeshformerError(f"{where}{error}\n{note}".strip()) from error.__cause__
 
-    def _features(self, parts: tuple[Any, Any, Any], class_weight: Any) -> tuple[Batch, str]:
+    def _features(
+        self, parts: Parts, class_weight: Mapping[int, float] | None
+    ) -> tuple[Batch, str]:
         with self._naming():
             batch, note = to_features(self._model, *parts)
             if class_weight is not None:
@@ -143,15 +148,15 @@ class Arrays(BatchSource):
         engine: Engine,
         mode: ModeKeys,
         argument: str,
-        parts: tuple[Any, Any, Any],
+        parts: Parts,
         batch_size: int | None,
-        class_weight: Any,
+        class_weight: Mapping[int, float] | None,
         shuffle: bool,
     ) -> None:
         super().__init__(engine, mode, argument)
         self.rows, self._shuffle = batch_size or engine.hparams.batch_size, shuffle
         self._arrays, note = self._features(parts, class_weight)
-        self._size = len(next(iter(self._arrays.values())))
+        self._size = row_count(self._arrays)
         self.length = math.ceil(self._size / self.rows)
         self._check(self._arrays, note)
         self._checksum = _checksum_of(self._rows(slice(self.rows)), self._size, shuffle)
@@ -182,7 +187,7 @@ class Stream(BatchSource):
         argument: str,
         stream: Any,
         batch_size: int | None,
-        class_weight: Any,
+        class_weight: Mapping[int, float] | None,
     ) -> None:
         super().__init__(engine, mode, argument)
         self._class_weight = class_weight
@@ -201,7 +206,7 @@ class Stream(BatchSource):
         # The pass that was opened for a look at its first batch is also the first to be used.
         self._opened: Iterator[tuple[Batch, str]] | None = itertools.chain([first], rest)
         usual = engine.hparams.batch_size if engine.feeder.is_stateful else 0
-        self.rows = batch_size or usual or len(next(iter(first[0].values())))
+        self.rows = batch_size or usual or row_count(first[0])
         self._check_step(*first)
         self._checksum = _checksum_of(first[0])
         if engine.feeder.is_stateful and is_shuffled(stream):
@@ -229,7 +234,7 @@ class Stream(BatchSource):
         return earlier is not None and earlier is self._generator
 
 
-def unpack(data: Any, engine: Engine, mode: ModeKeys) -> tuple[Any, Any, Any]:
+def unpack(data: Any, engine: Engine, mode: ModeKeys) -> Parts:
     """`x`, `(x,)`, `(x, y)` or `(x, y, sample_weight)`, as all three."""
     # A list could be rows of `x`, and can be taken as a tuple only where `x` alone is too little.
     needs_more = mode != ModeKeys.PREDICT and "inputs" in engine.feeder.formats[mode].sides
@@ -247,10 +252,10 @@ def unpack(data: Any, engine: Engine, mode: ModeKeys) -> tuple[Any, Any, Any]:
 def open_source(
     engine: Engine,
     mode: ModeKeys,
-    parts: tuple[Any, Any, Any],
+    parts: Parts,
     batch_size: int | None,
     argument: str = "x",
-    class_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     shuffle: bool = False,
 ) -> BatchSource:
     """`parts` are `x`, `y` and `sample_weight`. As in Keras, only arrays are shuffled."""
@@ -268,9 +273,7 @@ def open_source(
     return Stream(engine, mode, argument, x, batch_size, class_weight)
 
 
-def split_off(
-    engine: Engine, parts: tuple[Any, Any, Any], share: float
-) -> tuple[tuple[Any, Any, Any], tuple[Any, Any, Any]]:
+def split_off(engine: Engine, parts: Parts, share: float) -> tuple[Parts, Parts]:
     """Training data, and the last `share` of its rows for validation."""
     if not isinstance(share, numbers.Real) or not 0 < share < 1:
         raise MeshformerError(f"validation_split must lie between 0 and 1, and is {share!r}.")
@@ -279,7 +282,7 @@ def split_off(
             "validation_split needs arrays, and x is a dataset or generator. Give validation_data."
         )
     batch, _ = to_features(engine.feeder.formats[ModeKeys.TRAIN], *parts)
-    rows = len(next(iter(batch.values())))
+    rows = row_count(batch)
     if not 0 < (cut := math.floor(rows * (1 - share))) < rows:
         raise MeshformerError(f"validation_split={share} of {rows} rows leaves one side empty.")
 

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
 
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import MeshformerError, suggestion
@@ -12,6 +14,9 @@ from meshformer.config.files import AnyPath
 from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs, best_of
 from meshformer.training.saving import Saver
+
+if TYPE_CHECKING:
+    from meshformer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +33,10 @@ def needs_no_results(hook: Hook) -> Hook:
 class Callback:
     """`self.model` is the trainer. Set `self.model.stop_training = True` to end `fit`."""
 
-    model: Any = None
+    model: "Trainer" = cast("Trainer", None)
     params: dict[str, Any]
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: "Trainer") -> None:
         self.model = model
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -84,7 +89,7 @@ def listed(callbacks: Any) -> list[Any]:
 class Callbacks:
     """A loop's callbacks, called in order."""
 
-    def __init__(self, callbacks: Iterable[Any], trainer: Any, **params: Any) -> None:
+    def __init__(self, callbacks: Iterable[Any], trainer: "Trainer", **params: Any) -> None:
         self._callbacks, self.trainer = list(callbacks), trainer
         for callback in self._callbacks:
             if isinstance(callback, type) or not hasattr(callback, "set_model"):
@@ -153,7 +158,7 @@ class EarlyStopping(Callback):
 
     def on_train_begin(self, logs: Logs) -> None:
         self.stopped_epoch, self._waited, self._best = 0, 0, math.inf
-        self._best_weights = None
+        self._best_weights: dict[str, np.ndarray] | None = None
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self.monitor not in logs:

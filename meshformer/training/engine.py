@@ -3,7 +3,7 @@
 import logging
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +70,7 @@ class Engine:
         self.data_pass: DataPass | None = None
         self.loading_info: LoadingInfo | None = None
         # The generator of the last `fit`, which keeps its own place.
-        self.generator: Any = None
+        self.generator: Iterator[Any] | None = None
         self._running: _Running | None = None
         self._said_rate_is_zero = False
         # Weakly, since a cycle would keep the devices' memory until the collector runs.
@@ -110,7 +110,7 @@ class Engine:
         return {name: x for name, x in self.backend.variables.items() if x.spec.role in wanted}
 
     def weights(self) -> dict[str, Variable]:
-        """Those that train, and those that only the hparams keep from it."""
+        """The trainable ones, and those that the hparams have frozen."""
         return {
             name: x
             for name, x in self.variables(Role.WEIGHT, Role.FROZEN_WEIGHT).items()
@@ -125,7 +125,7 @@ class Engine:
         return [start + row for start in range(0, batch_size, size) for row in own]
 
     def totals(self) -> Totals:
-        has_task_head = getattr(self.feeder.formats[ModeKeys.TRAIN], "has_task_head", False)
+        has_task_head = self.feeder.formats[ModeKeys.TRAIN].has_task_head
         return Totals(counts_tokens=bool(self.hparams.problem_hparams) and not has_task_head)
 
     def _load(self, step: Step, signature: Signature, batch: Mapping[str, Any]) -> Loaded:

@@ -102,7 +102,7 @@ def to_features(model: BatchFormat, x: Any, y: Any, sample_weight: Any) -> tuple
     return batch, f"Here {', '.join(renamed)}."
 
 
-def with_class_weight(model: BatchFormat, batch: Batch, class_weight: Any) -> Batch:
+def with_class_weight(model: BatchFormat, batch: Batch, class_weight: Mapping[int, float]) -> Batch:
     """A sequence has a class for each token. Other targets are labels or one-hot rows."""
     if not isinstance(class_weight, Mapping) or not all(
         isinstance(label, numbers.Integral)
@@ -119,7 +119,7 @@ def with_class_weight(model: BatchFormat, batch: Batch, class_weight: Any) -> Ba
     if "targets" not in batch:
         raise MeshformerError('class_weight needs classes: give y, or the feature "targets".')
     labels = batch["targets"]
-    has_tokens = model.problem_hparams is not None and not getattr(model, "has_task_head", False)
+    has_tokens = model.problem_hparams is not None and not model.has_task_head
     is_sequence = has_tokens or "targets" in model.sequence_features
     if labels.ndim > 1 + is_sequence and labels.shape[-1] > 1:
         labels = labels.argmax(-1)

@@ -53,7 +53,7 @@ def naming_features(batch: Mapping[str, Any]) -> Iterator[None]:
 
 
 class Feeder:
-    """A batch may have any number of rows: it is filled up, and the filling is masked."""
+    """A batch may have any number of rows: it is padded with rows that are masked."""
 
     def __init__(self, hparams: HParams, source: ProgramSource) -> None:
         self._hparams, self._source = hparams, source

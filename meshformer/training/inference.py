@@ -9,6 +9,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.hparams import HParams
 from meshformer.config.modes import ModeKeys
 from meshformer.data import Vocabulary
+from meshformer.data.readers.messages import Message, Tools
 from meshformer.decoding.chatting import answer
 from meshformer.decoding.generation import Generator
 from meshformer.decoding.options import DecodeOptions
@@ -41,8 +42,8 @@ class Inference:
 
     def chat(
         self,
-        messages: Any,
-        tools: Any = None,
+        messages: str | Sequence[Message],
+        tools: Tools = None,
         on_text: Callable[[str], object] | None = None,
         **options: Any,
     ) -> str:

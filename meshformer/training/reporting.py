@@ -18,6 +18,7 @@ from meshformer.backends.peaks import mesh_peak
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config.errors import printable
 from meshformer.config.files import AnyPath, append_bytes, as_path, staged
+from meshformer.config.units import in_flops
 from meshformer.training.callbacks import Callback
 from meshformer.training.engine import StepResult
 from meshformer.training.metrics import Logs
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class Reporter(Callback):
     """Calls `report` on the chief: for each evaluation, every `every` steps, and for an epoch's
-    last step. Rates are those since the report before, without the time between steps' epochs."""
+    last step. Rates cover the steps since the last report, and no evaluation or save."""
 
     def __init__(self, every: int = 100) -> None:
         self._every = every
@@ -114,7 +115,7 @@ class TensorBoard(Reporter):
         self._write(step, split, [text_pb(name, textwrap.indent(text, "    "))])
 
     def _write(self, step: int, split: str, summaries: list[Any]) -> None:
-        # TensorBoard's own file writer would load TensorFlow.
+        # Its EventFileWriter would import TensorFlow, and can write to no bucket without that.
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -130,13 +131,6 @@ class TensorBoard(Reporter):
             for event in events:
                 RecordWriter(records).write(event.SerializeToString())
             append_bytes(self._files[split], records.getvalue())
-
-
-def _rate(value: float, unit: str) -> str:
-    for factor, prefix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M")):
-        if value >= factor:
-            return f"{value / factor:.3g} {prefix}{unit}"
-    return f"{value:,.0f} {unit}"
 
 
 def describe(metrics: Logs) -> str:
@@ -156,7 +150,7 @@ def describe(metrics: Logs) -> str:
     if "tokens_per_second" in metrics:
         parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
     if "flops_per_second" in metrics:
-        parts.append(_rate(metrics["flops_per_second"], "FLOP/s"))
+        parts.append(f"{in_flops(metrics['flops_per_second'])}/s")
     if "share_of_peak" in metrics:
         parts.append(f"{metrics['share_of_peak']:.0%} of peak")
     return "  ".join(parts)

@@ -41,7 +41,7 @@ class Saver:
         return [x for x in self._engine.weights().values() if x.spec.role == Role.FROZEN_WEIGHT]
 
     def _frozen_folder(self, frozen: list[Variable]) -> str | None:
-        """The one of this run that holds them all as they are."""
+        """The folder of this run, if any, that already holds these very weights."""
         name, *others = {x.stored_in for x in frozen}
         is_there = name and not others and self._store.has_frozen(name)
         return self._cluster.exchange(name if is_there else None)[0]

@@ -12,7 +12,7 @@ from meshformer.data.store.encoding import Encoder
 from meshformer.data.vocabularies.findings import Findings
 from meshformer.decoding.prompts import with_ends
 from meshformer.program import Batch
-from meshformer.program.batch_format import BatchFormat
+from meshformer.program.batch_format import BatchFormat, padded_rows
 from meshformer.program.token_format import TokenFormat
 
 log = logging.getLogger(__name__)
@@ -36,23 +36,19 @@ def strings_in(value: Any) -> list[str] | None:
     return items if items and all(isinstance(x, str) for x in items) else None
 
 
-def _padded(rows: Sequence[Sequence[int]]) -> np.ndarray:
-    array = np.zeros((len(rows), max(1, *map(len, rows))), np.int32)
-    for target, row in zip(array, rows, strict=True):
-        target[: len(row)] = row
-    return array
-
-
 def side_features(side: str, rows: Sequence[Sequence[int]]) -> Batch:
     """The segmentation says what is padding, since any id may be a token."""
-    return {side: _padded(rows), f"{side}_segmentation": _padded([[1] * len(x) for x in rows])}
+    return {
+        side: padded_rows(rows),
+        f"{side}_segmentation": padded_rows([[1] * len(x) for x in rows]),
+    }
 
 
 def sequence_features(sequences: Sequence[Counted]) -> Batch:
     batch = side_features("targets", [ids[1:] for ids, _ in sequences])
     starts = np.array([ids[:1] for ids, _ in sequences], np.int32)
     return batch | {
-        "targets_mask": _padded([counted[1:] for _, counted in sequences]),
+        "targets_mask": padded_rows([counted[1:] for _, counted in sequences]),
         "targets_start": starts * batch["targets_segmentation"],
     }
 

@@ -10,15 +10,15 @@ def _compat() -> Any:
     return importlib.import_module("meshformer.compat") if sys.modules.get("tensorflow") else None
 
 
-def is_ragged(x: Any) -> bool:
+def is_ragged(x: object) -> bool:
     return bool(compat := _compat()) and isinstance(x, compat.tf.RaggedTensor)
 
 
-def is_dataset(x: Any) -> bool:
+def is_dataset(x: object) -> bool:
     return bool(compat := _compat()) and isinstance(x, compat.tf.data.Dataset)
 
 
-def is_shuffled(x: Any) -> bool:
+def is_shuffled(x: object) -> bool:
     return is_dataset(x) and _compat().is_shuffled(x)
 
 

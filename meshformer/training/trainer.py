@@ -26,7 +26,7 @@ from meshformer.program import Role
 from meshformer.program.stored import Precompiled
 from meshformer.training import loops
 from meshformer.training.assembly import make_engine, model_name
-from meshformer.training.batch_sources import open_source, split_off, unpack
+from meshformer.training.batch_sources import Parts, open_source, split_off, unpack
 from meshformer.training.callbacks import Callbacks, History, listed
 from meshformer.training.inference import Inference
 from meshformer.training.metrics import Logs
@@ -55,11 +55,11 @@ def _with_problem(
     return hparams
 
 
-def _validated_epochs(epochs: range, frequency: Any) -> set[int]:
+def _validated_epochs(epochs: range, frequency: int | Collection[int]) -> set[int]:
     """Those that `validation_freq` names, which counts from 1."""
-    if not isinstance(frequency, list | tuple | set | range):
+    if not isinstance(frequency, Collection) or isinstance(frequency, str):
         check_count("validation_freq", frequency)
-        frequency = range(0, epochs.stop + 1, frequency)
+        frequency = range(0, epochs.stop + 1, int(frequency))
     return {epoch for epoch in epochs if epoch + 1 in frequency}
 
 
@@ -105,7 +105,7 @@ class Trainer(Inference):
         """Which weights were `taken` from its source, which are `new`, and which `unused`."""
         return self.engine.loading_info
 
-    def _encoded(self, x: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+    def _encoded(self, x: Any, y: Any, sample_weight: Any) -> Parts:
         if texts := strings_in(x):
             model = self.engine.feeder.formats[ModeKeys.TRAIN]
             x, y = TextEncoder(model, self.vocabulary).features(texts, y)

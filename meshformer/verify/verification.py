@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -105,7 +105,7 @@ def _without_loops(trainer: Trainer) -> Engine:
     model = type(trainer.engine.feeder.formats[ModeKeys.TRAIN])
     rules = (rule for rule in parse_layout(trainer.hparams.layout) if rule[0] != LAYERS_DIM)
     hparams = trainer.hparams.copy().update(scan_layers=False, layout=join_pairs(rules))
-    twin = Trainer(hparams, seed=trainer.seed, model=cast(Any, model))
+    twin = Trainer(hparams, seed=trainer.seed, model=cast(type[MtfModel], model))
     twin.build(trainer.engine.feeder.example or {}, ModeKeys.TRAIN)
     twin.set_weights(trainer.get_weights())
     twin.engine.state = trainer.engine.state

@@ -132,7 +132,7 @@ def test_auto_is_xla_where_jax_has_a_gpu_and_an_unused_one_is_named(four_gpus, m
     four_gpus.unlink()
     assert open_backend("", "auto").target == Target("simd", "cpu")
     assert "has a GPU (NVIDIA L4), and this runs on the CPU" in caplog.text
-    assert "pip install '.[gpu]'" in caplog.text
+    assert "pip install 'jax[cuda12]'" in caplog.text
     caplog.clear()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     open_backend("", "auto")

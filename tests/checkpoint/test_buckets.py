@@ -230,4 +230,4 @@ def test_a_missing_bucket_and_a_missing_client_are_named(server, tmp_path):
     with pytest.raises(mf.MeshformerError, match="cannot write to s3://none/run: No such"):
         tiny_trainer(**LM).save("s3://none/run")
     with Process(["eval", "--output_dir=gs://none/run"], without(tmp_path, "gcsfs")) as process:
-        assert "pip install '.[gcs]'" in process.finish(2).err
+        assert "pip install gcsfs" in process.finish(2).err

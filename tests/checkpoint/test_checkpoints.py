@@ -162,7 +162,7 @@ def test_what_cannot_be_loaded_is_an_error(copied, tmp_path):
     with pytest.raises(mf.MeshformerError, match="would hide this one"):
         mf.load(copied, step=3).save(copied)
     path = copied / "checkpoints" / "step-00000006" / "index.json"
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 99'))
+    path.write_text(path.read_text().replace('"format_version": 4', '"format_version": 99'))
     with pytest.raises(mf.MeshformerError, match="Upgrade meshformer"):
         mf.load(copied)
     shutil.rmtree(copied / "checkpoints")

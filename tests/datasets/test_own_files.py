@@ -119,7 +119,7 @@ CELLS = st.text('ab "\t\n,', min_size=1, max_size=6).map(lambda text: f"x{text}y
 def test_any_tsv_of_the_csv_module_comes_back(tmp_path_factory, rows, quoting):
     path = tmp_path_factory.getbasetemp() / "written.tsv"
     path.write_bytes(as_csv_writes([("source", "target"), *rows], quoting=quoting).encode())
-    with mock.patch.object(own_files.logger, "warning") as warning:
+    with mock.patch.object(own_files.log, "warning") as warning:
         found = samples(str(path))
     assert found == rows or "a quote opens here" in warning.call_args_list[0].args[0]
 

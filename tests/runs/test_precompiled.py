@@ -201,7 +201,7 @@ def test_tensorflow_needs_no_jax_and_xla_says_how_to_get_it(tmp_path):
     environment = ENVIRONMENT | without(tmp_path, "jax")
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert "(simd) on 2 logical CPU devices" in result.stderr
-    assert "pip install '.[gpu]'" in result.stderr
+    assert "pip install 'jax[cuda12]'" in result.stderr
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="`make test-tpu` runs it")

@@ -13,7 +13,7 @@ from meshformer import compat
 from meshformer.backends.tensorflow.cluster import join
 from meshformer.backends.tensorflow.devices import find_devices
 from meshformer.backends.tensorflow.variables import Shards, TensorFlowVariable
-from meshformer.compat import tf
+from meshformer.compat import Function, tf
 from meshformer.compiler.meshes.simd import PROCESS_KEYS, grouping
 from meshformer.compiler.probes import Probe, collectives, lower_probe, member_order
 from meshformer.config.mesh import MeshSpec, Partition
@@ -22,8 +22,6 @@ from meshformer.program.program import by_array
 
 
 class TensorFlowBackend(Backend):
-    variables: dict[str, Any]
-
     def __init__(
         self, axes: dict[str, int], mesh_impl: str, seed: int, deterministic: bool
     ) -> None:
@@ -46,8 +44,8 @@ class TensorFlowBackend(Backend):
         return TensorFlowVariable(spec, shards, self._names, self.seed)
 
     def _clusters_ops(self, program: Program) -> bool:
-        """Whether XLA takes the stretches that it can. On a CPU, oneDNN's products are faster. On
-        a larger mesh, TensorFlow gives it stretches that span two devices, and fails."""
+        """Whether to turn on XLA auto-clustering. On a CPU, oneDNN's products are faster. On a
+        larger mesh, TensorFlow makes clusters that span two devices, and fails."""
         is_alone = len(self.devices) * self.cluster.size == 1
         return self.target.platform == "gpu" and is_alone and not program.preserve_order
 
@@ -81,7 +79,11 @@ class TensorFlowBackend(Backend):
         return run
 
     def _call(
-        self, function: Any, options: Any, arrays: list[np.ndarray], handles: Mapping[int, list]
+        self,
+        function: Function,
+        options: compat.CallOptions,
+        arrays: list[np.ndarray],
+        handles: Mapping[int, list],
     ) -> list[list[tf.Tensor]]:
         """Each caller's results."""
 

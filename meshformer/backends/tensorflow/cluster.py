@@ -6,7 +6,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class TensorFlowCluster(Cluster):
                 "Make the Trainer first."
             )
         self.index, self.size, self._spec = spec.index, spec.size, spec
-        self._instances: dict[tuple[Any, ...], int] = {}
+        self._instances: dict[Hashable, int] = {}
         self._watchdog = Watchdog(spec, self._ask)
         self._serve()
         deadline = time.monotonic() + process.start_timeout()
@@ -95,7 +95,9 @@ class TensorFlowCluster(Cluster):
             self._watchdog.await_verdict()
             raise RunError(f"a step failed on worker {self.index}: {error.message}") from error
 
-    def _collective(self, op: Any, values: np.ndarray, **attributes: Any) -> np.ndarray:
+    def _collective(
+        self, op: Callable[..., tf.Tensor], values: np.ndarray, **attributes: Any
+    ) -> np.ndarray:
         kind = op, values.shape, values.dtype
         if kind not in self._instances:
             self._instances[kind] = next(PROCESS_KEYS.instances)

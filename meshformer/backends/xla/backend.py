@@ -7,13 +7,13 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from meshformer import process
 from meshformer.backends.xla import internals
-from meshformer.backends.xla.attention.choice import Choice, Chooser
+from meshformer.backends.xla.attention.choice import Chooser, KernelChoice
 from meshformer.backends.xla.collectives import uses_gloo, widen_sockets
 from meshformer.backends.xla.compiling import feature_types, lower, memory_of, probe_program
 from meshformer.backends.xla.devices import find_mesh
@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 class _Output:
     """A result that may still be on its way. A step's failure shows when it is read."""
 
-    def __init__(self, array: Any, backend: "XlaBackend") -> None:
+    def __init__(self, array: jax.Array, backend: "XlaBackend") -> None:
         self.array, self._backend = array, backend
         array.addressable_data(0).copy_to_host_async()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         with self._backend.naming_failures():
             value = np.asarray(self.array.addressable_data(0), dtype)
         return value.copy() if copy else value
@@ -46,7 +46,7 @@ class _Output:
         return float(np.asarray(self))
 
 
-def _sent(x: Any, kind: Any) -> Any:
+def _sent(x: np.ndarray | _Output, kind: jax.ShapeDtypeStruct) -> np.ndarray | jax.Array:
     if isinstance(x, _Output):
         return x.array
     if not any(kind.sharding.spec):
@@ -57,8 +57,6 @@ def _sent(x: Any, kind: Any) -> Any:
 
 
 class XlaBackend(Backend):
-    variables: dict[str, Any]
-
     def __init__(self, axes: dict[str, int], seed: int, deterministic: bool) -> None:
         super().__init__(seed)
         self._mesh, self._workers = find_mesh(axes)
@@ -90,7 +88,7 @@ class XlaBackend(Backend):
         counts_segments = any(x.kernel == "cudnn" and x.segments and x.counted for x in blocks)
 
         @functools.cache
-        def linked(*choices: Choice | None) -> Any:
+        def linked(*choices: KernelChoice | None) -> jax.stages.Compiled:
             kernels, mesh = dict(zip(blocks, choices, strict=True)), self._mesh
             with self.naming_failures():
                 lowered = lower(program, mesh, kernels, rows)
@@ -99,7 +97,7 @@ class XlaBackend(Backend):
             return step
 
         @functools.cache
-        def for_segments(count: int | None) -> Any:
+        def for_segments(count: int | None) -> jax.stages.Compiled:
             return linked(*(self._choose(block, count) for block in blocks))
 
         if not counts_segments:
@@ -114,7 +112,7 @@ class XlaBackend(Backend):
         updated, read = (
             [self._arrays[name] for name in names] for names in (program.updated, program.read)
         )
-        has_run: set[Any] = set()
+        has_run: set[jax.stages.Compiled] = set()
 
         def run(feed: Mapping[str, Any]) -> dict[str, _Output]:
             step = for_segments(self._count_segments(feed, rows) if counts_segments else None)
@@ -136,13 +134,13 @@ class XlaBackend(Backend):
         return run
 
     def _count_segments(self, feed: Mapping[str, Any], rows: Partition | None) -> int | None:
-        """Of all workers' own rows, so that they link the same kernels."""
+        """The most over all workers' rows, so that all workers choose the same kernels."""
         own = rows.indices(self.devices) if rows else slice(None)
         batch = {name: x[own] for name, x in feed.items() if name.endswith(SEGMENT_FEATURES)}
         counts = self.cluster.gather(count_segments(batch) or 0)
         return int(counts.max()) if counts.all() else None
 
-    def _check_memory(self, step: Any) -> None:
+    def _check_memory(self, step: jax.stages.Compiled) -> None:
         """An accelerator says so itself, but on a CPU the system would kill the process."""
         if self.target.platform != "cpu":
             return
@@ -156,7 +154,7 @@ class XlaBackend(Backend):
 
     @contextlib.contextmanager
     def _running(self, is_new: bool) -> Iterator[bool]:
-        """Says whether to wait inside: Gloo greets on standard output when workers first meet."""
+        """Hides what Gloo prints on a first run. Yields whether that run must be awaited inside."""
         greets = is_new and uses_gloo()
         quiet = process.discarding_output() if greets else contextlib.nullcontext()
         with self.naming_failures(), internals.with_64_bits(), quiet:
@@ -182,7 +180,7 @@ class XlaBackend(Backend):
         if not self._workers:
             return self._local_parts(name)
         gather = importlib.import_module("jax.experimental.multihost_utils").process_allgather
-        variable = self.variables[name]
+        variable = cast(XlaVariable, self.variables[name])
         with self._running(is_new=True):
             stages = gather(variable.alone(self._mesh, self._local), tiled=True)
         return np.array(stages[variable.spec.partition.stage or 0])

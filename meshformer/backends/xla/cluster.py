@@ -42,7 +42,7 @@ def _is_refused(address: str, seconds: float) -> bool:
 
 
 def _initialize(spec: ClusterSpec) -> None:
-    # Earlier ones keep SIGTERM for themselves.
+    # Earlier versions of JAX keep SIGTERM for themselves.
     if jax.__version_info__ < (0, 8, 2):
         raise MeshformerError(
             f"Several workers need JAX 0.8.2 or later, and this is {jax.__version__}. Upgrade it, "
@@ -58,7 +58,7 @@ def _initialize(spec: ClusterSpec) -> None:
         bind = chief
         internals.bind_cpu_collectives(LOOPBACK)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    # It would take SIGTERM, on which we save.
+    # That service would catch SIGTERM, on which we save.
     jax.config.update("jax_enable_preemption_service", False)
 
     def give_up() -> None:
@@ -123,7 +123,7 @@ class XlaCluster(Cluster):
         self.leave()
 
     def _beat(self) -> None:
-        """Each worker counts up in the store. That it can do so shows that the chief is there."""
+        """Heartbeats, as counters in the chief's store. A write that succeeds is the chief's."""
         seen: dict[str, str] = {}
         for beat in itertools.count():
             with contextlib.suppress(jax.errors.JaxRuntimeError):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ def uses_gloo() -> bool:
     return jax.distributed.is_initialized() and jax.default_backend() == "cpu"
 
 
-def _reduce_scatter(x: Any, over: str, axis: int) -> Any:
+def _reduce_scatter(x: jax.Array, over: str, axis: int) -> jax.Array:
     if not uses_gloo():
         return lax.psum_scatter(x, over, scatter_dimension=axis, tiled=True)
     # Gloo's own is reported to give wrong sums now and then, from a few MiB on.
@@ -27,7 +26,7 @@ def _reduce_scatter(x: Any, over: str, axis: int) -> Any:
     return lax.all_to_all(x.reshape(shape), over, axis, 0).sum(0, x.dtype)
 
 
-COLLECTIVES: dict[str, Callable[..., Any]] = {
+COLLECTIVES: dict[str, Callable[..., jax.Array]] = {
     "all_reduce": lambda x, over, reduction: _REDUCTIONS[reduction](x, tuple(over)),
     "all_gather": lambda x, over, axis: lax.all_gather(x, over, axis=axis, tiled=True),
     "reduce_scatter": _reduce_scatter,
@@ -37,11 +36,11 @@ COLLECTIVES: dict[str, Callable[..., Any]] = {
 
 
 @functools.cache
-def widen_sockets(mesh: Any, axes: tuple[str, ...]) -> None:
+def widen_sockets(mesh: jax.sharding.Mesh, axes: tuple[str, ...]) -> None:
     """Gloo grows a socket's buffer to the largest message so far. One that only just fits then
     waits 40 ms for a delayed acknowledgement, each time. So each pair first sends a large one."""
 
-    def on_device() -> Any:
+    def on_device() -> jax.Array:
         shape = lax.axis_size(axes), _WIDE_MESSAGE_BYTES
         message = lax.full(shape, lax.axis_index(axes), np.uint8)
         return lax.all_to_all(message, axes, 0, 0).max(1)

@@ -1,6 +1,7 @@
 """Has XLA compile a program for a mesh, whose devices need not exist."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,11 +15,15 @@ from meshformer.program import Program
 from meshformer.program.program import by_array
 from meshformer.program.self_check import probe_values
 
+Arrays: TypeAlias = list[jax.Array]
 
-def feature_types(program: Program, mesh: Any, rows: Partition | None = None) -> list[Any]:
+
+def feature_types(
+    program: Program, mesh: jax.sharding.Mesh, rows: Partition | None = None
+) -> list[jax.ShapeDtypeStruct]:
     """With `rows`, each device is sent only its own, under the batch's dimensions."""
 
-    def kind(shape: tuple[int, ...], dtype: str) -> Any:
+    def kind(shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
         axes: tuple[str | None, ...] = ()
         if rows and len(shape) > 1:
             shape, axes = (*rows.shape, *shape[1:]), rows.axes
@@ -28,14 +33,16 @@ def feature_types(program: Program, mesh: Any, rows: Partition | None = None) ->
     return [kind(shape, dtype) for _, shape, dtype in program.signature]
 
 
-def _whole(x: Any, kind: Any, shape: tuple[int, ...]) -> Any:
-    """A model is written for the whole batch, which the devices' own links put together."""
+def _whole(x: jax.Array, kind: jax.ShapeDtypeStruct, shape: tuple[int, ...]) -> jax.Array:
+    """Programs take the whole batch, so the rows that each worker fed are all-gathered."""
     for axis, over in enumerate(kind.sharding.spec):
         x = jax.lax.all_gather(x, over, axis=axis, tiled=True) if over else x
     return x.reshape(shape)
 
 
-def lower(program: Program, mesh: Any, kernels: Kernels, rows: Partition | None = None) -> Any:
+def lower(
+    program: Program, mesh: jax.sharding.Mesh, kernels: Kernels, rows: Partition | None = None
+) -> jax.stages.Lowered:
     """A function of the features, the arrays that it updates, and those that it only reads.
 
     It gives the outputs and the updated arrays, which take the memory of the old ones.
@@ -47,7 +54,7 @@ def lower(program: Program, mesh: Any, kernels: Kernels, rows: Partition | None 
         for names in (program.updated, program.read)
     )
 
-    def on_device(features: list[Any], updated: list[Any], read: list[Any]) -> tuple[Any, Any]:
+    def on_device(features: Arrays, updated: Arrays, read: Arrays) -> tuple[Arrays, Arrays]:
         arrays = dict(zip([*program.updated, *program.read], [*updated, *read], strict=True))
         device = jax.lax.axis_index(mesh.axis_names)
         batch = map(_whole, features, kinds, (shape for _, shape, _ in program.signature))
@@ -68,11 +75,11 @@ def lower(program: Program, mesh: Any, kernels: Kernels, rows: Partition | None 
         return jitted.lower(kinds, updated, read)
 
 
-def probe_program(mesh: Any, axis: str) -> Any:
+def probe_program(mesh: jax.sharding.Mesh, axis: str) -> Callable[[], Arrays]:
     """The collectives of `self_check`, as the holes of a program are filled."""
     size = mesh.shape[axis]
 
-    def on_device() -> list[Any]:
+    def on_device() -> Arrays:
         x = probe_values(jax.lax.axis_index(mesh.axis_names), np.arange(size)).astype(np.float32)
         return [
             COLLECTIVES["all_reduce"](x, [axis], "SUM"),
@@ -89,7 +96,7 @@ def probe_program(mesh: Any, axis: str) -> Any:
     )
 
 
-def memory_of(compiled: Any) -> dict[str, int]:
+def memory_of(compiled: jax.stages.Compiled) -> dict[str, int]:
     """The bytes that one device holds while an executable runs, by kind."""
     found = compiled.memory_analysis()
     parts = {

@@ -3,7 +3,6 @@
 import importlib
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ def _turn_on_the_cache() -> None:
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
-def mesh_of(axes: dict[str, int], devices: Sequence[Any]) -> Any:
+def mesh_of(axes: dict[str, int], devices: Sequence[jax.Device]) -> jax.sharding.Mesh:
     """The last axis varies fastest. On TPUs, the axes follow the links between the chips."""
     # JAX wants an axis even for one device.
     axes = axes or {"one": 1}
@@ -42,7 +41,7 @@ def mesh_of(axes: dict[str, int], devices: Sequence[Any]) -> Any:
     return jax.sharding.Mesh(grid, tuple(axes))
 
 
-def find_mesh(axes: dict[str, int]) -> tuple[Any, XlaCluster | None]:
+def find_mesh(axes: dict[str, int]) -> tuple[jax.sharding.Mesh, XlaCluster | None]:
     """Starts JAX, and joins the other workers if there are any."""
     count = cluster_spec().devices_each(axes)
     if not internals.has_started() and jax.config.jax_num_cpu_devices < 0:
@@ -53,7 +52,7 @@ def find_mesh(axes: dict[str, int]) -> tuple[Any, XlaCluster | None]:
             )
     _turn_on_the_cache()
     cluster = join()
-    by_worker: dict[int, list[Any]] = {}
+    by_worker: dict[int, list[jax.Device]] = {}
     for device in sorted(jax.devices(), key=lambda device: (device.process_index, device.id)):
         by_worker.setdefault(device.process_index, []).append(device)
     if (found := min(map(len, by_worker.values()))) < count:

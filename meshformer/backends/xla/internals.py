@@ -3,10 +3,14 @@
 import functools
 import importlib
 import inspect
+from contextlib import AbstractContextManager
+from types import ModuleType
 from typing import Any
 
+from meshformer.backends.xla.runtime import jax
 
-def _private(module: str) -> Any:
+
+def _private(module: str) -> ModuleType:
     return importlib.import_module(f"jax._src.{module}")
 
 
@@ -33,12 +37,14 @@ def bind_cpu_collectives(host: str) -> None:
     extension.make_gloo_tcp_collectives = functools.partial(make, hostname=host)
 
 
-def with_64_bits(enabled: bool = True) -> Any:
+def with_64_bits(enabled: bool = True) -> AbstractContextManager[None]:
     """JAX would cut a program's 64-bit arguments down, and its kernels want 32-bit indices."""
     return _private("config").enable_x64(enabled)
 
 
-def cudnn_attention(q: Any, k: Any, v: Any, *kept: Any, causal: bool, **given: Any) -> list[Any]:
+def cudnn_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, *kept: jax.Array, causal: bool, **given: Any
+) -> list[jax.Array]:
     """The result and the log sums or, from those two and dy as `kept`, the gradients.
 
     JAX's public function neither packs by offsets nor takes the log sums back.

@@ -8,26 +8,26 @@ import numpy as np
 
 from meshformer.backends.xla import internals
 from meshformer.backends.xla.attention.base import Segments
-from meshformer.backends.xla.attention.choice import Choice
+from meshformer.backends.xla.attention.choice import KernelChoice
 from meshformer.backends.xla.collectives import COLLECTIVES
 from meshformer.backends.xla.runtime import Primitive, ir, jax, mlir
 from meshformer.program.attention import Block
 from meshformer.program.program import HOLE_PREFIX
 
-Kernels = Mapping[Block, Choice | None]
+Kernels = Mapping[Block, KernelChoice | None]
 
 _PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}
 
 
-def _abstract(tensor: Any) -> Any:
+def _abstract(tensor: ir.RankedTensorType) -> jax.core.ShapedArray:
     name = str(tensor.element_type)
     kind = name.rstrip("0123456789")
     dtype = "bool" if name == "i1" else _KINDS[kind] + name.removeprefix(kind)
     return jax.core.ShapedArray(tuple(tensor.shape), np.dtype(dtype))
 
 
-def _described(op: Any) -> tuple[str, dict[str, Any]] | None:
+def _described(op: ir.Operation) -> tuple[str, dict[str, Any]] | None:
     """A hole's kind and settings."""
     name = op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
     if not name.startswith(HOLE_PREFIX):
@@ -36,10 +36,10 @@ def _described(op: Any) -> tuple[str, dict[str, Any]] | None:
     return name.removeprefix(HOLE_PREFIX), settings
 
 
-def _operations(module: Any) -> list[Any]:
-    found: list[Any] = []
+def _operations(module: ir.Module) -> list[ir.Operation]:
+    found: list[ir.Operation] = []
 
-    def visit(op: Any) -> Any:
+    def visit(op: ir.Operation) -> ir.WalkResult:
         found.append(op)
         return ir.WalkResult.ADVANCE
 
@@ -66,7 +66,7 @@ def collective_axes(text: str) -> list[tuple[str, ...]]:
     return sorted({(over,) if isinstance(over, str) else tuple(over) for over in found})
 
 
-def _attention(kind: str, choice: Choice | None, *operands: Any) -> Sequence[Any]:
+def _attention(kind: str, choice: KernelChoice | None, *operands: jax.Array) -> Sequence[jax.Array]:
     count = 2 if kind == "attention" else 3
     (queries, keys, visible, *given), ours = operands[:-count], operands[-count:]
     if not choice:
@@ -76,10 +76,16 @@ def _attention(kind: str, choice: Choice | None, *operands: Any) -> Sequence[Any
     return [x.astype(own.dtype) for x, own in zip(results, ours, strict=True)]
 
 
-def _fill(context: Any, hole: Any, kind: str, settings: dict[str, Any], kernels: Kernels) -> None:
+def _fill(
+    context: mlir.LoweringRuleContext,
+    hole: ir.Operation,
+    kind: str,
+    settings: dict[str, Any],
+    kernels: Kernels,
+) -> None:
     """Replaces one custom call with what JAX lowers in its place."""
 
-    def function(*operands: Any) -> Sequence[Any]:
+    def function(*operands: jax.Array) -> Sequence[jax.Array]:
         if kind in COLLECTIVES:
             return [COLLECTIVES[kind](*operands, **settings)]
         return _attention(kind, kernels[Block(*settings["block"])], *operands)
@@ -108,7 +114,7 @@ def _fill(context: Any, hole: Any, kind: str, settings: dict[str, Any], kernels:
     hole.erase()
 
 
-def _link(context: Any, module: Any, kernels: Kernels) -> None:
+def _link(context: mlir.LoweringRuleContext, module: ir.Module, kernels: Kernels) -> None:
     holes = []
     highest = ir.ArrayAttr.get([ir.Attribute.parse("#stablehlo<precision HIGHEST>")] * 2)
     for op in _operations(module):
@@ -121,7 +127,7 @@ def _link(context: Any, module: Any, kernels: Kernels) -> None:
         _fill(context, *hole, kernels)
 
 
-def as_function(text: str, kernels: Kernels) -> Callable[..., list[Any]]:
+def as_function(text: str, kernels: Kernels) -> Callable[..., list[jax.Array]]:
     """For use under `shard_map`, whose axes the holes name."""
     with mlir.make_ir_context():
         # Named, because its operations do not keep it alive.
@@ -131,7 +137,7 @@ def as_function(text: str, kernels: Kernels) -> Callable[..., list[Any]]:
         )
         results = list(map(_abstract, main.type.results))
 
-    def lower(context: Any, *arguments: Any) -> Any:
+    def lower(context: mlir.LoweringRuleContext, *arguments: ir.Value) -> Sequence[ir.Value]:
         whole, step = context.module_context, ir.Module.parse(text)
         name = mlir.merge_mlir_modules(whole.module, "step", step, dst_symtab=whole.symbol_table)
         _link(context, whole.module, kernels)

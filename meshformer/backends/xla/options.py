@@ -6,7 +6,7 @@ from typing import Any
 
 from meshformer.backends.xla.runtime import jax
 
-# Collectives run beside products, and small ones travel together.
+# Overlap collectives with compute, and combine small ones.
 _OVERLAP: dict[str, dict[str, Any]] = {
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
@@ -33,7 +33,9 @@ DETERMINISTIC = {
 }
 
 
-def compiled(lowered: Any, platform: str, deterministic: bool, devices: int = 1) -> Any:
+def compiled(
+    lowered: jax.stages.Lowered, platform: str, deterministic: bool, devices: int = 1
+) -> jax.stages.Compiled:
     # The scheduler that hides latency holds more memory, which one device would gain nothing by.
     options = _OVERLAP.get(platform, {}) if devices > 1 else {}
     options = options | (DETERMINISTIC if deterministic and platform == "gpu" else {})

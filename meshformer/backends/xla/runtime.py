@@ -22,8 +22,8 @@ try:
     from jax.interpreters import mlir
 except ImportError as error:
     raise MeshformerError(
-        "mesh_impl=xla needs JAX. In meshformer's folder, run `pip install '.[gpu]'` for a GPU, "
-        "`'.[tpu]'` for a TPU or `'.[xla]'` for a CPU."
+        "mesh_impl=xla needs JAX. Run `pip install 'jax[cuda12]'` for a GPU, `'jax[tpu]'` for a "
+        "TPU or `jax` for a CPU."
     ) from error
 
 if not (has_tpu() or jax.config.jax_platforms or entry_points(group="jax_plugins")):

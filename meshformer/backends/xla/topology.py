@@ -46,7 +46,7 @@ _USUAL_SEGMENTS = 8
 _EXAMPLES = "Write one such as v5e:4x4, v5p:2x2x4 or v6e:8x8, or for GPUs h100:64."
 
 
-def _describe(name: str, platform: str, **options: str) -> list[Any]:
+def _describe(name: str, platform: str, **options: str) -> list[jax.Device]:
     describe = importlib.import_module("jax.experimental.topologies").get_topology_desc
     try:
         return describe(name, platform, **options).devices
@@ -56,28 +56,28 @@ def _describe(name: str, platform: str, **options: str) -> list[Any]:
         ) from error
 
 
-def _require(package: str, extra: str) -> None:
+def _require(package: str, kind: str, extra: str) -> None:
     if not importlib.util.find_spec(package):
         raise MeshformerError(
-            f"--topology needs the {extra.upper()}'s compiler. In meshformer's folder, run "
-            f"`pip install '.[{extra}]'`, which needs Linux and no {extra.upper()}."
+            f"--topology needs the {kind}'s compiler. Run "
+            f"`pip install 'jax[{extra}]'`, which needs Linux and no {kind}."
         )
 
 
-def _tpus(name: str) -> list[Any]:
-    _require("libtpu", "tpu")
+def _tpus(name: str) -> list[jax.Device]:
+    _require("libtpu", "TPU", "tpu")
     if not has_tpu():
         os.environ |= _NO_CLOUD | os.environ.copy()
     return _describe(name, "tpu")
 
 
-def _gpus(name: str, chip: Chip, wanted: int) -> list[Any]:
+def _gpus(name: str, chip: Chip, wanted: int) -> list[jax.Device]:
     if not re.fullmatch(rf"\w+:{wanted}", name):
         raise MeshformerError(
             f"mesh_shape has {wanted} devices, so write the topology {name} as "
             f"{name.partition(':')[0]}:{wanted}, or change the mesh."
         )
-    _require("jax_plugins", "gpu")
+    _require("jax_plugins", "GPU", "cuda12")
     # JAX finds its plugins as it starts.
     jax.devices()
     each = math.gcd(wanted, chip.devices_per_host)
@@ -101,7 +101,7 @@ class Topology:
         self.mesh, self._choose = mesh_of(axes, devices), Chooser(self.platform)
         self._facts = {"topology": name, "devices": size, "device_kind": devices[0].device_kind}
 
-    def compile(self, program: Program) -> Any:
+    def compile(self, program: Program) -> jax.stages.Compiled:
         segments = _USUAL_SEGMENTS if self._gpu else None
         kernels = {x: self._choose(x, segments) for x in attention_blocks(program.code)}
         return compiled(lower(program, self.mesh, kernels), self.platform, False, self.mesh.size)

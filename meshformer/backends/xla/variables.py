@@ -1,7 +1,5 @@
 """Variables as JAX arrays. The blocks of a loop share one array, with a first axis for them."""
 
-from typing import Any
-
 import numpy as np
 
 from meshformer.backends.xla import internals
@@ -9,34 +7,38 @@ from meshformer.backends.xla.runtime import jax
 from meshformer.program import Variable, VariableSpec
 
 
-def abstract_array(spec: VariableSpec, mesh: Any, leading: tuple[int, ...]) -> Any:
-    """`leading` is a device's own. Those of a pipeline's stages lie one after the other."""
+def abstract_array(
+    spec: VariableSpec, mesh: jax.sharding.Mesh, leading: tuple[int, ...]
+) -> jax.ShapeDtypeStruct:
+    """`leading` is a device's axis of blocks, if any, which is sharded over a pipeline's stages."""
     partition = spec.partition
     axes = jax.sharding.PartitionSpec(*[partition.stage_axis] * len(leading), *partition.axes)
     shape = (*(size * partition.stages for size in leading), *spec.shape)
     return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=jax.sharding.NamedSharding(mesh, axes))
 
 
-def _to_device(value: np.ndarray, device: Any) -> Any:
+def _to_device(value: np.ndarray, device: jax.Device) -> jax.Array:
     with internals.with_64_bits():
         return jax.device_put(value, device)
 
 
 class Array:
-    """What a step takes and, if it changes it, gives anew. The old value is then gone."""
+    """A sharded array. A step that updates it takes it as a donated buffer."""
 
-    def __init__(self, spec: VariableSpec, mesh: Any, devices: dict[int, Any]) -> None:
+    def __init__(
+        self, spec: VariableSpec, mesh: jax.sharding.Mesh, devices: dict[int, jax.Device]
+    ) -> None:
         self._type, self._devices = abstract_array(spec, mesh, spec.leading), devices
         self._shape = spec.shard_shape
         self._size = spec.stack.size if spec.stack else 1
         # Either the whole, as steps want it, or each local device's shard.
-        self._whole: Any = None
-        self._shards: dict[int, Any] = {}
+        self._whole: jax.Array | None = None
+        self._shards: dict[int, jax.Array] = {}
         # Slices by device and block, which wait on the host for the rest of their shard.
         self._waiting: dict[int, dict[int, np.ndarray]] = {}
 
     @property
-    def value(self) -> Any:
+    def value(self) -> jax.Array:
         if self._whole is None:
             shards = [self._shard(device) for device in self._devices]
             join = jax.make_array_from_single_device_arrays
@@ -44,7 +46,7 @@ class Array:
         return self._whole
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: jax.Array) -> None:
         self._whole = value
 
     def _take_apart(self) -> None:
@@ -53,7 +55,7 @@ class Array:
             self._shards = {number: shards[device] for number, device in self._devices.items()}
             self._whole = None
 
-    def _shard(self, device: int) -> Any:
+    def _shard(self, device: int) -> jax.Array:
         self._take_apart()
         if waiting := self._waiting.pop(device, None):
             old = self._shards.pop(device, None)
@@ -89,7 +91,7 @@ class XlaVariable(Variable):
     def _read(self, device: int) -> np.ndarray:
         return self.array.read(device, self._block).reshape(self.spec.partition.slice_shape)
 
-    def alone(self, mesh: Any, devices: dict[int, Any]) -> Any:
+    def alone(self, mesh: jax.sharding.Mesh, devices: dict[int, jax.Device]) -> jax.Array:
         """As an array of its own, with a first axis for the stages. The others' are zeros."""
         self.create()
         kind, partition = abstract_array(self.spec, mesh, (1,)), self.spec.partition

@@ -15,11 +15,11 @@ from meshformer.ops.loop import blocks_of
 from meshformer.program import Target, Transfer
 
 LaidOutTensor = mtf.placement_mesh_impl.PlacementMeshImpl.LaidOutTensor
-Turn = Callable[[list[LaidOut]], tuple[LaidOut, list[LaidOut]]]
+Iteration = Callable[[list[LaidOut]], tuple[LaidOut, list[LaidOut]]]
 _BEYOND = 2**30
 
 
-class Block(NamedTuple):
+class BlockIndex(NamedTuple):
     """Within a loop: which part of a stacked variable is meant, and whether changes to it count."""
 
     position: tf.Tensor
@@ -43,7 +43,7 @@ class SlicedVariable(abc.ABC):
         ]
 
     @property
-    def _block(self) -> Block | None:
+    def _block(self) -> BlockIndex | None:
         return self._impl.block if self._is_stack else None
 
     def _entry(self, new: tf.Tensor, stack: Callable[[], tf.Tensor]) -> tf.Tensor:
@@ -93,7 +93,9 @@ class SlicedVariable(abc.ABC):
             value = self._impl.allconcat(value, mesh_axis, axis)
         return value
 
-    def assign_to_slices(self, assign_fn: Any, values: list[tf.Tensor]) -> list[tf.Operation]:
+    def assign_to_slices(
+        self, assign_fn: Callable[..., tf.Operation], values: list[tf.Tensor]
+    ) -> list[tf.Operation]:
         value = LaidOutTensor(values)
         for mesh_axis, axis in self.storage_cuts:
             value = self._impl.allsplit(value, mesh_axis, axis)
@@ -134,15 +136,14 @@ class ResourceVariable(SlicedVariable):
 
         return self._change(assign, value)
 
-    def add(self, value: LaidOut) -> None:
+    def _combine(self, op: Callable[..., tf.Tensor], value: LaidOut) -> None:
         if self._block:
-            return super().add(value)
-        return self._change(tf.raw_ops.AssignAddVariableOp, value)
-
-    def subtract(self, value: LaidOut) -> None:
-        if self._block:
-            return super().subtract(value)
-        return self._change(tf.raw_ops.AssignSubVariableOp, value)
+            return super()._combine(op, value)
+        in_place = {
+            tf.add: tf.raw_ops.AssignAddVariableOp,
+            tf.subtract: tf.raw_ops.AssignSubVariableOp,
+        }
+        return self._change(in_place[op], value)
 
     def scatter(self, indices: LaidOut, rows: LaidOut, limit: int | None) -> None:
         def scatter(handle: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> None:
@@ -163,7 +164,7 @@ def _update_rows(handle: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> None
     tf.raw_ops.DisableCopyOnRead(resource=handle)
 
 
-def in_block(indices: tf.Tensor, block: Block) -> tf.Tensor:
+def in_block(indices: tf.Tensor, block: BlockIndex) -> tf.Tensor:
     """[rows, axes] of a variable as indices of its stack, out of range if the block is idle."""
     indices = tf.concat([tf.fill([indices.shape[0], 1], block.position), indices], 1)
     return indices if block.is_active is None else tf.where(block.is_active, indices, _BEYOND)
@@ -174,7 +175,7 @@ class SlicedMesh(mtf.MeshImpl):
 
     LaidOutTensor = LaidOutTensor
     LaidOutVariable: type[SlicedVariable] = ResourceVariable
-    # Those of each `ResourceVariable`, by its name.
+    # Each `ResourceVariable`'s handles, by its name.
     handles: dict[str, LaidOut]
 
     def __init__(self, spec: MeshSpec, target: Target) -> None:
@@ -184,7 +185,7 @@ class SlicedMesh(mtf.MeshImpl):
         # Seeds Mesh TensorFlow's own random operations. A step that has one sets it.
         self.step_seed: tf.Tensor = None
         self._draws = 0
-        self.block: Block | None = None
+        self.block: BlockIndex | None = None
 
     def take(self, stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
         """One entry along the first axis of a slice."""
@@ -240,11 +241,13 @@ class SlicedMesh(mtf.MeshImpl):
             "shift", x, [mesh_axis], lambda x: self._receive(x, mesh_axis, source_pcoord)
         )
 
-    def repeat_while(self, turn: Turn, carry: list[LaidOut], changed: list[str]) -> list[LaidOut]:
-        """`goes_on, carry = turn(carry)`, at least once. It assigns to the variables `changed`."""
+    def repeat_while(
+        self, iteration: Iteration, carry: list[LaidOut], changed: list[str]
+    ) -> list[LaidOut]:
+        """`goes_on, carry = iteration(carry)`, at least once. It may assign to `changed`."""
 
         def body(_: tf.Tensor, slices: list[list[tf.Tensor]]) -> Any:
-            goes_on, after = turn(list(map(LaidOutTensor, slices)))
+            goes_on, after = iteration(list(map(LaidOutTensor, slices)))
             flags, slices = goes_on.tensor_list, [x.to_laid_out_tensor().tensor_list for x in after]
             ends = serialize(tf1.get_default_graph(), [*flags, *tf.nest.flatten(slices)])
             with tf.control_dependencies(ends):
@@ -263,7 +266,9 @@ class SlicedMesh(mtf.MeshImpl):
                 value = self.allsplit(value, mesh_axis, axis)
         return value
 
-    def random(self, shape: mtf.Shape, tf_fn: Any, kwargs: dict[str, Any]) -> LaidOut:
+    def random(
+        self, shape: mtf.Shape, tf_fn: Callable[..., tf.Tensor], kwargs: dict[str, Any]
+    ) -> LaidOut:
         """Draws the whole tensor on every device: slow, but the same on every mesh."""
         stateless = {
             tf.random.uniform: tf.random.stateless_uniform,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from meshformer.compat import tf, tf1
-from meshformer.compiler.meshes.single_program import SingleProgramMesh
+from meshformer.compiler.meshes.single_program import SingleProgramMesh, Stack
 from meshformer.compiler.schedule import serialize
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import LaidOut
@@ -52,7 +52,7 @@ def grouping(spec: MeshSpec, target: Target, *how: Hashable) -> Hashable:
     return target.platform, tuple(spec.axes.values()), *how
 
 
-# Those of every mesh that runs. A trace that is only looked at counts its own.
+# Shared by all programs that run in this process. The planner's traces use keys of their own.
 PROCESS_KEYS = CollectiveKeys()
 
 
@@ -98,10 +98,10 @@ class SimdMesh(SingleProgramMesh):
         self.handles, self._on_gpu, self._keys = handles, target.platform == "gpu", keys
         self._group = functools.cache(self._make_group)
 
-    def take(self, stack: Any, index: tf.Tensor) -> tf.Tensor:
+    def take(self, stack: Stack, index: tf.Tensor) -> tf.Tensor:
         return stack.read(index) if isinstance(stack, tf.TensorArray) else stack[index]
 
-    def put(self, stack: Any, index: tf.Tensor, x: tf.Tensor) -> Any:
+    def put(self, stack: Stack, index: tf.Tensor, x: tf.Tensor) -> Stack:
         if isinstance(stack, tf.TensorArray):
             return stack.write(index, x)
         return tf.tensor_scatter_nd_update(stack, tf.reshape(index, [1, 1]), x[None])
@@ -112,12 +112,14 @@ class SimdMesh(SingleProgramMesh):
     def _sums(self, count: int, like: tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.Empty(shape=[count, *like.shape], dtype=like.dtype, init=True)
 
-    def _added(self, sums: tf.Tensor, index: tf.Tensor, y: tf.Tensor, counts: Any) -> tf.Tensor:
+    def _added(
+        self, sums: tf.Tensor, index: tf.Tensor, y: tf.Tensor, counts: tf.Tensor | None
+    ) -> tf.Tensor:
         rows = 1 if counts is None else tf.cast(counts, tf.int32)
         return tf.raw_ops.InplaceAdd(x=sums, i=index[None][:rows], v=y[None][:rows])
 
     def _in_order(self, results: Any) -> Any:
-        def is_tensor(x: Any) -> bool:
+        def is_tensor(x: object) -> bool:
             return isinstance(x, tf.Tensor)
 
         ends = serialize(tf1.get_default_graph(), list(filter(is_tensor, tf.nest.flatten(results))))
@@ -137,14 +139,16 @@ class SimdMesh(SingleProgramMesh):
         return tf.gather(parts, tf.gather(table, self._device - min(orders)))
 
     def _make_group(self, graph: tf.Graph, *axes: int) -> dict[str, Any]:
-        """A group is known by its first device. A loop's body is another `graph`."""
+        """Keyed by its first device. `graph` is for the cache: a loop's body needs its own key."""
         leader = self._device - sum(self._coordinates[axis] * self._strides[axis] for axis in axes)
         return {
             "group_size": math.prod(self.shape[axis].size for axis in axes),
             "group_key": self._first_key(axes) + leader,
         }
 
-    def _collective(self, op: Any, x: tf.Tensor, axes: list[int], **attributes: Any) -> tf.Tensor:
+    def _collective(
+        self, op: Callable[..., tf.Tensor], x: tf.Tensor, axes: list[int], **attributes: Any
+    ) -> tf.Tensor:
         return op(
             input=x,
             instance_key=next(self._keys.instances),

@@ -5,13 +5,15 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from meshformer.compat import expect_turns, mtf, tf
-from meshformer.compiler.meshes.base import Block, LaidOutTensor, SlicedMesh
+from meshformer.compat import expect_trips, mtf, tf
+from meshformer.compiler.meshes.base import BlockIndex, LaidOutTensor, SlicedMesh
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import Devices, LaidOut, unreduced
 from meshformer.program import Target
+
+Stack: TypeAlias = tf.Tensor | tf.TensorArray
 
 
 @dataclass
@@ -23,8 +25,8 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Term:
-    """What a turn of a loop adds to a sum or, with an `index`, to one of `count` stacked sums."""
+class Addend:
+    """What an iteration adds to a sum or, with an `index`, to one of `count` stacked sums."""
 
     value: LaidOut
     index: tf.Tensor | None = None
@@ -44,10 +46,10 @@ def packed(like: Any, tensors: Sequence[tf.Tensor]) -> Any:
     return tf.nest.map_structure(lambda x: x and LaidOutTensor([next(given)]), like)
 
 
-class Laps(NamedTuple):
-    """Groups a loop's turns by `length`. After each lap, `carry = between(lap, carry)`.
+class Ticks(NamedTuple):
+    """Groups a loop's iterations by `length`. After each tick, `carry = between(tick, carry)`.
 
-    In `idle` of the laps, the turns make their block inactive, and add nothing to the sums.
+    In `idle` of the ticks, the iterations make their block inactive, and add nothing to the sums.
     """
 
     length: int
@@ -95,48 +97,52 @@ class SingleProgramMesh(SlicedMesh):
         x = parts[tf.gather([source or 0 for source in sources], self._coordinates[mesh_axis])]
         return self._unless_sourceless(x, mesh_axis, sources)
 
-    def _unless_sourceless(self, x: tf.Tensor, mesh_axis: int, sources: list[Any]) -> tf.Tensor:
+    def _unless_sourceless(
+        self, x: tf.Tensor, mesh_axis: int, sources: list[int | None]
+    ) -> tf.Tensor:
         if None not in sources:
             return x
         has_none = tf.gather([source is None for source in sources], self._coordinates[mesh_axis])
         return tf.where(has_none, tf.zeros_like(x), x)
 
-    def put(self, stack: Any, index: tf.Tensor, x: tf.Tensor) -> Any:
+    def put(self, stack: Stack, index: tf.Tensor, x: tf.Tensor) -> Stack:
         """The stack with `x` as one entry."""
         raise NotImplementedError
 
-    def _stack(self, count: int, like: tf.Tensor) -> Any:
+    def _stack(self, count: int, like: tf.Tensor) -> Stack:
         """One that a loop can `put` an entry into without copying the rest."""
         return tf.zeros([count, *like.shape], like.dtype)
 
     def _sums(self, count: int, like: tf.Tensor) -> tf.Tensor:
         return tf.zeros([count, *like.shape], like.dtype)
 
-    def _added(self, sums: tf.Tensor, index: tf.Tensor, y: tf.Tensor, counts: Any) -> tf.Tensor:
-        # Not a product with zero: what an idle turn computes need not be finite.
+    def _added(
+        self, sums: tf.Tensor, index: tf.Tensor, y: tf.Tensor, counts: tf.Tensor | None
+    ) -> tf.Tensor:
+        # Not a product with zero: what an idle iteration computes need not be finite.
         before = self.take(sums, index)
         return self.put(
             sums, index, before + y if counts is None else tf.where(counts, before + y, before)
         )
 
     def _in_order(self, results: Any) -> Any:
-        """The results of a loop's body, whose operations run in turn where that is ours to say."""
+        """The results of a loop's body. The SIMD mesh also chains the ops that lead to them."""
         return results
 
     def scan(
         self,
         count: int,
-        turn: Callable[[tf.Tensor, Any], tuple[Any, Any, Sequence[Term]]],
+        iteration: Callable[[tf.Tensor, Any], tuple[Any, Any, Sequence[Addend]]],
         carry: Any,
         over_blocks: bool = False,
         reverse: bool = False,
-        laps: Laps | None = None,
+        ticks: Ticks | None = None,
     ) -> tuple[Any, Any, list[LaidOut]]:
-        """A loop of `carry, x, terms = turn(index, carry)`, which is traced once.
+        """A loop of `carry, x, terms = iteration(index, carry)`, which is traced once.
 
-        Gives the last `carry`, the `x` of all turns for `take`, and the sums of the terms. The
-        first two may be nests of laid-out tensors. If `over_blocks`, a variable in `turn` is that
-        of the block `index`, unless `turn` sets `block` itself.
+        Gives the last `carry`, the stacked `x` for `take`, and the sums of the terms. The first two
+        may be nests of laid-out tensors. If `over_blocks`, a variable in the body is that of the
+        block `index`, unless the body sets `block` itself.
         """
         cells = [cell for cell in self.cells.values() if cell.is_stack and over_blocks]
         stacks, written = [cell.value for cell in cells], list[int]()
@@ -145,17 +151,17 @@ class SingleProgramMesh(SlicedMesh):
         def traced(index: tf.Tensor, given: list[tf.Tensor], values: list[tf.Tensor]) -> Any:
             for cell, value in zip(cells, values, strict=True):
                 cell.value = value
-            self.block = Block(index) if over_blocks else outer_block
-            nests[:] = after, x, terms = turn(index, packed(carry, given))
+            self.block = BlockIndex(index) if over_blocks else outer_block
+            nests[:] = after, x, terms = iteration(index, packed(carry, given))
             written[:] = [i for i, cell in enumerate(cells) if cell.value is not values[i]]
             # A pending all-reduce is taken once, of the sum.
             addends = flat([unreduced(y.value)[0] for y in terms])
-            counts = [self.block.is_active] if self.block and laps else []
+            counts = [self.block.is_active] if self.block and ticks else []
             places = [tf.constant(0) if y.index is None else y.index for y in terms]
             changed = [cells[i].value for i in written]
             return self._in_order((flat(after), flat(x), addends, counts, places, changed))
 
-        # Traced ahead of the loop, whose variables depend on what it gives and assigns to.
+        # The body is traced first: the loop's state depends on what it returns and assigns to.
         first = flat(carry)
         with self._repeating(count):
             function = tf.function(traced, autograph=False).get_concrete_function(
@@ -163,7 +169,7 @@ class SingleProgramMesh(SlicedMesh):
             )
         self.block, terms = outer_block, nests[2]
 
-        def one_turn(step: tf.Tensor, given: list, xs: list, sums: list, changed: list) -> Any:
+        def one_iteration(step: tf.Tensor, given: list, xs: list, sums: list, changed: list) -> Any:
             index = count - 1 - step if reverse else step
             newest = dict(enumerate(stacks)) | dict(zip(written, changed, strict=True))
             given, x, ys, counts, places, changed = function(index, given, list(newest.values()))
@@ -171,22 +177,22 @@ class SingleProgramMesh(SlicedMesh):
             add = functools.partial(self._added, counts=next(iter(counts), None))
             return given, xs, list(map(add, sums, places, ys)), changed
 
-        def one_lap(lap: tf.Tensor, *state: list) -> Any:
-            assert laps
+        def one_tick(tick: tf.Tensor, *state: list) -> Any:
+            assert ticks
             given, *rest = _counted(
-                laps.length, lambda i, *xs: one_turn(lap * laps.length + i, *xs), state
+                ticks.length, lambda i, *xs: one_iteration(tick * ticks.length + i, *xs), state
             )
-            with self._repeating(count // laps.length):
-                lap = count // laps.length - 1 - lap if reverse else lap
-                return self._in_order((flat(laps.between(lap, packed(carry, given))), *rest))
+            with self._repeating(count // ticks.length):
+                tick = count // ticks.length - 1 - tick if reverse else tick
+                return self._in_order((flat(ticks.between(tick, packed(carry, given))), *rest))
 
         _, xs, ys, *_ = function.structured_outputs
         sums = [self._sums(term.count, y) for term, y in zip(terms, ys, strict=True)]
         start = first, [self._stack(count, x) for x in xs], sums, [stacks[i] for i in written]
         last, xs, sums, changed = (
-            _counted(count // laps.length, one_lap, start, laps.idle)
-            if laps
-            else _counted(count, one_turn, start)
+            _counted(count // ticks.length, one_tick, start, ticks.idle)
+            if ticks
+            else _counted(count, one_iteration, start)
         )
 
         newest = dict(enumerate(stacks)) | dict(zip(written, changed, strict=True))
@@ -200,7 +206,7 @@ class SingleProgramMesh(SlicedMesh):
         yield
         self.traffic = before + count * self.traffic
 
-    def _total(self, term: Term, sums: tf.Tensor) -> LaidOut:
+    def _total(self, term: Addend, sums: tf.Tensor) -> LaidOut:
         total = LaidOutTensor([tf.squeeze(sums, 0) if term.index is None else sums])
         return Devices(self).pending(total, unreduced(term.value)[1])
 
@@ -213,5 +219,5 @@ def _counted(count: int, body: Callable[..., Any], state: Sequence[Any], idle: i
         (tf.constant(0), *state),
         parallel_iterations=1,
     )
-    expect_turns(end, count, idle)
+    expect_trips(end, count, idle)
     return state

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshformer.compat import mtf, tf, tf2xla
-from meshformer.compiler.meshes.base import LaidOutTensor, SlicedVariable, Turn, in_block
+from meshformer.compiler.meshes.base import Iteration, LaidOutTensor, SlicedVariable, in_block
 from meshformer.compiler.meshes.single_program import Cell, SingleProgramMesh, flat, own, packed
 from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import LaidOut
@@ -76,7 +76,9 @@ class XlaMesh(SingleProgramMesh):
         # Rotary tables and masks would be folded into constants, at the length of a whole row.
         return self.opaque(super().import_tf_tensor(x, tf_x))
 
-    def repeat_while(self, turn: Turn, carry: list[LaidOut], changed: list[str]) -> list[LaidOut]:
+    def repeat_while(
+        self, iteration: Iteration, carry: list[LaidOut], changed: list[str]
+    ) -> list[LaidOut]:
         cells = [self.cells[name] for name in changed]
 
         def hold(values: list[tf.Tensor]) -> None:
@@ -85,7 +87,7 @@ class XlaMesh(SingleProgramMesh):
 
         def body(_: tf.Tensor, given: list[tf.Tensor], values: list[tf.Tensor]) -> Any:
             hold(values)
-            goes_on, after = turn(packed(carry, given))
+            goes_on, after = iteration(packed(carry, given))
             return own(goes_on), flat(after), [cell.value for cell in cells]
 
         first = True, flat(carry), [cell.value for cell in cells]

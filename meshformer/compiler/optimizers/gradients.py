@@ -25,7 +25,7 @@ def _buckets(sizes: dict[int, int], limit: int) -> Iterator[list[int]]:
 
 
 def summed_together(on: Devices, values: Sequence[LaidOut], bucket_bytes: int) -> list[LaidOut]:
-    """Takes the pending sums of many float32 tensors with few all-reduces."""
+    """Runs the deferred all-reduces of many float32 tensors, in buckets."""
     results = list(values)
     groups: dict[tuple[int, ...], dict[int, int]] = {}
     for index, value in enumerate(values):

@@ -94,7 +94,7 @@ class _Matrices:
 def _shared_out(on: Devices, x: LaidOut, sharding: _Sharding, steps: int) -> LaidOut:
     """Orthogonalises each matrix whole, on one device, so that no result depends on the mesh.
 
-    All-to-alls trade parts of all matrices for all of a few. Devices that hold copies take turns.
+    All-to-alls turn shards of all matrices into a few whole ones, and replicas divide the work.
     Joining parts may reorder rows or columns, which orthogonalising commutes with.
     """
     count, sizes = x.slice_shape[0], on.impl.shape.to_integer_list

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from meshformer.compat import mtf, tf
 from meshformer.compiler.loops import block_of
@@ -108,9 +107,9 @@ class Update(Op):
 def _block_by_block(
     on: Devices, blocks: Blocks, stacks: list[Parameter], apply: Callable[[list[Parameter]], None]
 ) -> None:
-    def turn(index: tf.Tensor, _: Any) -> tuple[Any, ...]:
+    def iteration(index: tf.Tensor, _: tuple[()]) -> tuple[tuple[()], ...]:
         grads = [block_of(on.impl, Stacked(p.grad), index) for p in stacks]
         apply([dataclasses.replace(p, grad=grad) for p, grad in zip(stacks, grads, strict=True)])
         return (), (), ()
 
-    on.impl.scan(blocks.held, turn, (), over_blocks=True)
+    on.impl.scan(blocks.held, iteration, (), over_blocks=True)

@@ -12,7 +12,7 @@ from meshformer.data.store.cache import locked, make_once
 from meshformer.data.store.checked import CheckedArray, write_checksums
 from meshformer.data.store.splits import PairSplit
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # A row is filled from among this many neighbouring pairs.
 _WINDOW = 2048
@@ -60,7 +60,7 @@ def rows_in_order(split: PairSplit, max_length: int) -> Iterator[list[int]]:
 
 
 def _write_plan(folder: Path, split: PairSplit, max_length: int) -> None:
-    logger.info("Packing %s into rows of %d tokens.", split.name, max_length)
+    log.info("Packing %s into rows of %d tokens.", split.name, max_length)
     with open(folder / "pairs.bin", "wb") as pairs, open(folder / "offsets.bin", "wb") as offsets:
         offsets.write(np.zeros(1, "<i8").data)
         written = 0

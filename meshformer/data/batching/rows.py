@@ -57,7 +57,7 @@ def packed(feature: str, sequences: Sequence[np.ndarray], max_length: int) -> Ro
 class _TextRows:
     def __init__(self, split: TextSplit, max_length: int, start_id: int) -> None:
         self._split, self._max_length, self._start_id = split, max_length, start_id
-        # A tokenizer's own rule puts nothing before a stream, so its first token is only read.
+        # With a pretrained tokenizer no start id is added, so the first token is no target.
         self._skipped = int(split.prefix is not None and split.previous is None)
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshformer.config.errors import MeshformerError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _RETRIES = 3
 
@@ -39,7 +39,7 @@ class Download:
                 f"{destination} is not the file that {self.url} serves: its SHA-256 differs. "
                 "Delete it, or choose another --tmp_dir."
             )
-        logger.info("Downloading %s.", self.url)
+        log.info("Downloading %s.", self.url)
         pooch.get_logger().setLevel(logging.WARNING)
         files = pooch.Pooch(tmp_dir, "", {name: self.sha256}, {name: self.url}, _RETRIES)
         downloader = _copy if self.url.startswith("file:") else None

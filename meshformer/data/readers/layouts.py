@@ -20,7 +20,7 @@ from meshformer.data.readers.messages import as_messages, is_conversation, parse
 from meshformer.data.readers.records import Record, Table, find_name, text_of, value_of
 from meshformer.data.readers.templates import Template, fields_of
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _FLAGS = "--input_column and --target_column, or --input_template and --target_template"
 # Columns that a reader of the example would need, so that leaving one out is worth a warning.
@@ -40,10 +40,10 @@ class Layout:
 
     def report(self, table: Table) -> None:
         if not self.doubt:
-            logger.info("%s: reading %s.", table.name, self.description)
+            log.info("%s: reading %s.", table.name, self.description)
             return
         flags = "--input_column or --input_template" if self.kind == Kind.LABELS else _FLAGS
-        logger.warning(
+        log.warning(
             f"{table.name}: reading {self.description}, {self.doubt}. Choose among "
             f"{quoted(table.columns)} with {flags}."
         )

@@ -2,11 +2,14 @@
 
 import ast
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshformer.data.readers.records import RecordError
 
 Message = dict[str, Any]
+# JSON schemas of the functions that an assistant may call.
+Tools = Sequence[Mapping[str, Any]] | None
 
 # ShareGPT's names, and those of its descendants.
 _ROLES = {

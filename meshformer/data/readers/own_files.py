@@ -34,7 +34,7 @@ from meshformer.data.readers.records import Numbered, RecordError, Table
 from meshformer.data.readers.tables import Warn, read_table
 from meshformer.data.readers.templates import Template, fields_of
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Raise it when the readers come to read a file differently.
 READING = 2
@@ -142,7 +142,7 @@ class OwnFiles(Problem):
             )
         sizes, said = [path.stat().st_size for path in paths], set[str]()
         total, starts = sum(sizes), itertools.accumulate(sizes, initial=0)
-        warn: Warn = _quietly if self._is_known else logger.warning
+        warn: Warn = _quietly if self._is_known else log.warning
         for path, partner, start in zip(paths, partners, starts, strict=False):
             file = InputFile(path, self.encoding)
             self._progress = start, total, file
@@ -157,11 +157,9 @@ class OwnFiles(Problem):
         """One for each record, even an empty one, or for each line of a file that is no table."""
         for path in find_files(self.data):
             file = InputFile(path, self.encoding)
-            table, layout = self._open(file, logger.warning)
+            table, layout = self._open(file, log.warning)
             if not table and file.suffix in TABLE_SUFFIXES:
-                table, layout = dataclasses.replace(self, has_inputs=True)._open(
-                    file, logger.warning
-                )
+                table, layout = dataclasses.replace(self, has_inputs=True)._open(file, log.warning)
             if table and layout:
                 layout.report(table)
                 for number, sample in _samples(table, layout):

@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from platformdirs.unix import Unix
+
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import sync, upload
 from meshformer.config.locks import holding
@@ -18,7 +20,8 @@ _WRITTEN_LAST = ("index.json", "vocabulary.json")
 
 
 def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "meshformer")
+    """Also on macOS it is the Unix place, where earlier releases left their data."""
+    return Unix("meshformer").user_cache_path
 
 
 def digest(*values: object) -> str:

@@ -26,7 +26,7 @@ _GROUP_TEXTS = 2**13
 _GROUPS_FOR_PROCESSES = 4
 
 
-class Block(NamedTuple):
+class TokenBlock(NamedTuple):
     """A run of ids, the offsets in it at which sequences end, and which ids are of answers."""
 
     ids: np.ndarray
@@ -54,7 +54,7 @@ class Encoder:
         self._has_shown |= found.unknown > 0
         return found
 
-    def texts(self, group: Sequence[_Text]) -> Block:
+    def texts(self, group: Sequence[_Text]) -> TokenBlock:
         texts, begins, has_end = zip(*group, strict=True)
         vocabulary, prefix = self.vocabulary, self.vocabulary.prefix or ()
         ids, lengths = (
@@ -70,9 +70,9 @@ class Encoder:
         for offset, token in enumerate(prefix):
             places[np.concatenate([[0], ends[:-1]])[heads] + offset] = token
         places[places < 0] = ids
-        return Block(places, ends[list(has_end)], findings)
+        return TokenBlock(places, ends[list(has_end)], findings)
 
-    def examples(self, group: Sequence[Sample]) -> Block:
+    def examples(self, group: Sequence[Sample]) -> TokenBlock:
         """An example is two sequences: all before its first answer, and the rest."""
         if self.vocabulary.chat_template:
             group = [_as_conversation(x) if x.get("is_instruction") else x for x in group]
@@ -87,7 +87,7 @@ class Encoder:
         ids, answers = (np.concatenate(part) for part in zip(*rows, strict=True))
         texts = [text for sample in group for text in texts_of(sample)]
         talks = any("messages" in sample for sample in group)
-        return Block(ids, np.cumsum(lengths), self._findings(texts, ids), answers, talks)
+        return TokenBlock(ids, np.cumsum(lengths), self._findings(texts, ids), answers, talks)
 
     def conversations(self, samples: Sequence[Sample]) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids of each, and which of them are of answers."""
@@ -122,7 +122,7 @@ class Encoder:
         ids = np.array(prompt + answer + end, np.int32)
         return ids, np.arange(len(ids)) >= len(prompt)
 
-    def labelled(self, group: Sequence[tuple[str, int]], has_encoder: bool) -> Block:
+    def labelled(self, group: Sequence[tuple[str, int]], has_encoder: bool) -> TokenBlock:
         """A text is two sequences: what the model reads, and the number of its label."""
         texts, end = [text for text, _ in group], [self.vocabulary.eos_id] * has_encoder
         prefix = list(self.vocabulary.prefix or ()) if has_encoder else self.vocabulary.start_ids
@@ -131,7 +131,7 @@ class Encoder:
             head = [] if ids[:1].tolist() == prefix[:1] else prefix
             sequences += [np.array([*head, *ids.tolist(), *end], np.int32), np.array([label])]
         ids, lengths = joined(sequences)
-        return Block(ids, np.cumsum(lengths), self._findings(texts, joined(encoded)[0]))
+        return TokenBlock(ids, np.cumsum(lengths), self._findings(texts, joined(encoded)[0]))
 
 
 def _as_conversation(sample: Sample) -> Sample:
@@ -155,7 +155,9 @@ def _numbered(source: TextSource, labels: dict[str, int]) -> Iterator[tuple[str,
             )
 
 
-def blocks(source: TextSource, vocabulary: Vocabulary, labels: dict[str, int]) -> Iterator[Block]:
+def blocks(
+    source: TextSource, vocabulary: Vocabulary, labels: dict[str, int]
+) -> Iterator[TokenBlock]:
     """`labels` gets the number of each label, as it is found."""
     problem, encoder = source.problem, Encoder(vocabulary, source.parses_special_tokens)
     if isinstance(problem, EncodedProblem) and problem.is_encoded_by(vocabulary):
@@ -176,7 +178,7 @@ def blocks(source: TextSource, vocabulary: Vocabulary, labels: dict[str, int]) -
     )
 
 
-def _example_blocks(groups: Iterator[list[Sample]], encoder: Encoder) -> Iterator[Block]:
+def _example_blocks(groups: Iterator[list[Sample]], encoder: Encoder) -> Iterator[TokenBlock]:
     """Chat templates run in Python, so only processes give them every core."""
     first = list(itertools.islice(groups, _GROUPS_FOR_PROCESSES))
     if len(first) < _GROUPS_FOR_PROCESSES or process.cores() == 1:
@@ -198,13 +200,13 @@ def _adopt(encoder: Encoder) -> None:
     _in_worker.append(encoder)
 
 
-def _encode_examples(group: list[Sample]) -> Block:
+def _encode_examples(group: list[Sample]) -> TokenBlock:
     return _in_worker[0].examples(group)
 
 
 def _in_order(
-    pool: Executor, workers: int, encode: Callable[[T], Block], groups: Iterable[T]
-) -> Iterator[Block]:
+    pool: Executor, workers: int, encode: Callable[[T], TokenBlock], groups: Iterable[T]
+) -> Iterator[TokenBlock]:
     """`pool.map` would read all the groups before it gave the first block."""
     with pool:
         submitted = (pool.submit(encode, group) for group in groups)
@@ -216,7 +218,7 @@ def _in_order(
 
 def _stored_blocks(
     source: TextSource, problem: EncodedProblem, vocabulary: Vocabulary
-) -> Iterator[Block]:
+) -> Iterator[TokenBlock]:
     stored = (ids for sample in problem.encoded_samples(source.split) for ids in sample.values())
     while sequences := list(itertools.islice(stored, _GROUP_TEXTS)):
         ids, lengths = np.concatenate(sequences), [len(ids) for ids in sequences]
@@ -225,7 +227,7 @@ def _stored_blocks(
                 f"{source.name} holds an empty sequence, or an id outside its vocabulary of "
                 f"{vocabulary.size:,}. Give the vocabulary that it was generated with."
             )
-        yield Block(ids, np.cumsum(lengths), Findings())
+        yield TokenBlock(ids, np.cumsum(lengths), Findings())
 
 
 def _document_texts(source: TextSource) -> Iterator[_Text]:

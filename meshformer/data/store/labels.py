@@ -10,7 +10,7 @@ import numpy as np
 from meshformer.config.errors import MeshformerError, either
 from meshformer.data.store.splits import PairSplit
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def _is_number(label: str) -> bool:
@@ -46,13 +46,13 @@ class LabelSplit(PairSplit):
 
     def _report_cuts(self, max_length: int) -> None:
         if count := sum(int((block[:, 0] > max_length).sum()) for block in self.lengths()):
-            logger.warning(
+            log.warning(
                 f"{count:,} of {len(self):,} texts in {self.name} are cut at max_length "
                 f"({max_length})."
             )
 
     def _stored(self, index: int | np.ndarray) -> int | np.ndarray:
-        """The place that is held out varies, since a file's labels often take turns."""
+        """The place that is held out varies, since a file's labels often alternate."""
         if self.part == "all":
             return index
         period = self._period

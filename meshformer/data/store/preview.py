@@ -6,10 +6,10 @@ import logging
 import numpy as np
 
 from meshformer.data.problem import Kind
-from meshformer.data.store.encoding import Block
+from meshformer.data.store.encoding import TokenBlock
 from meshformer.data.vocabularies.base import Vocabulary
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Each part's role and its text.
 Preview = list[tuple[str, str]]
@@ -17,7 +17,7 @@ Preview = list[tuple[str, str]]
 _CHARACTERS, _PARTS, _TEXT_TOKENS = 400, 12, 128
 
 
-def preview_of(block: Block, kind: Kind, vocabulary: Vocabulary, labels: list[str]) -> Preview:
+def preview_of(block: TokenBlock, kind: Kind, vocabulary: Vocabulary, labels: list[str]) -> Preview:
     ids, ends = block.ids.tolist(), block.ends[:2].tolist()
     if kind == Kind.LABELS:
         return [("input", _shortened(vocabulary.spell(ids[: ends[0]]))), ("label", labels[0])]
@@ -50,4 +50,4 @@ def _shortened(text: str) -> str:
 def show(preview: Preview, name: str, trains_on_all: bool) -> None:
     parts = [("loss" if trains_on_all and role == "no loss" else role, x) for role, x in preview]
     lines = "".join(f"\n  {role:8}{text!r}" for role, text in parts)
-    logger.info("The first example of %s, as the model sees it:%s", name, lines)
+    log.info("The first example of %s, as the model sees it:%s", name, lines)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from meshformer.data.store.source import TextSource
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def tracked(items: Iterable[T], source: TextSource, task: str) -> Iterator[T]:
     from rich.console import Console
     from rich.progress import Progress
 
-    has_bar = sys.stderr.isatty() and logger.isEnabledFor(logging.WARNING)
+    has_bar = sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)
     pause = _BAR_SECONDS if has_bar else _LOG_SECONDS
     due = time.monotonic() + pause
     with Progress(console=Console(stderr=True), transient=True, disable=not has_bar) as bar:
@@ -31,4 +31,4 @@ def tracked(items: Iterable[T], source: TextSource, task: str) -> Iterator[T]:
                 due, share = time.monotonic() + pause, source.share_read()
                 bar.update(row, completed=share)
                 if share is not None and not has_bar:
-                    logger.info(f"{task}: {share:.0%}.")
+                    log.info(f"{task}: {share:.0%}.")

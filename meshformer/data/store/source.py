@@ -17,7 +17,7 @@ from meshformer.data.readers.files import MissingFilesError
 from meshformer.data.readers.own_files import OwnFiles
 from meshformer.data.store.cache import digest, locked, make_once, make_shared
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _STAMP_FILE = "source.json"
@@ -92,10 +92,10 @@ class TextSource:
         with locked(self.folder):
             known = read_json(stamp_file, FORMAT_VERSION) if stamp_file.exists() else {}
             if stamp is None and not quietly:
-                logger.warning("%s is gone. Using its prepared copy in %s.", self.name, self.folder)
+                log.warning("%s is gone. Using its prepared copy in %s.", self.name, self.folder)
             elif stamp not in (None, known.get("stamp")):
                 if known:
-                    logger.info("%s has changed since it was prepared.", self.name)
+                    log.info("%s has changed since it was prepared.", self.name)
                 try:
                     for stale in filter(Path.is_dir, list(self.folder.iterdir())):
                         shutil.rmtree(stale)

@@ -17,7 +17,7 @@ from meshformer.data.store.cache import digest
 from meshformer.data.store.checked import CheckedArray
 from meshformer.data.store.source import TextSource
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Without evaluation data, one part in this many is held out.
 HOLD_OUT_PERIOD = 20
@@ -128,7 +128,7 @@ class PairSplit:
             count += int((block.max(1) > max_length).sum())
             longest = max(longest, int(block.max()))
         if count:
-            logger.warning(
+            log.warning(
                 f"{count:,} of {len(self):,} pairs in {self.name} have a side that is longer than "
                 f"max_length ({max_length}) and is cut there. The longest has {longest:,} tokens."
             )
@@ -207,7 +207,7 @@ class ExampleSplit(PairSplit):
             (cut, f"lose their end to {limit}"),
         ]:
             if count:
-                logger.warning(f"{count:,} of {len(self):,} examples in {self.name} {what}.")
+                log.warning(f"{count:,} of {len(self):,} examples in {self.name} {what}.")
 
 
 Split = TextSplit | PairSplit

@@ -22,7 +22,7 @@ from meshformer.data.t2t.records import Records
 from meshformer.data.t2t.vocabulary import from_encoder
 from meshformer.data.vocabularies.base import Vocabulary
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # The default of t2t-datagen, so that a problem that draws its samples draws the same.
 DATAGEN_SEED = 429459
@@ -71,7 +71,7 @@ class T2TProblem(Records):
         with locked(self.data_dir), contextlib.redirect_stdout(sys.stderr):
             if self.shards(split) or self.shards(DatasetSplit.TRAIN):
                 return
-            logger.info("Generating the records of %s in %s.", self.base_name, self.data_dir)
+            log.info("Generating the records of %s in %s.", self.base_name, self.data_dir)
             try:
                 tmp_dir.mkdir(parents=True, exist_ok=True)
                 self._write(str(self.data_dir), str(tmp_dir))

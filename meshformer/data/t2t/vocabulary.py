@@ -62,7 +62,7 @@ class SubwordVocabulary(Vocabulary):
         return {f"vocabulary.{self.kind}": self._content}
 
 
-class WordVocabulary(SubwordVocabulary):
+class TokenListVocabulary(SubwordVocabulary):
     """A `.tokens` file of whole words. `unknown` is the word that stands for all others."""
 
     kind = "tokens"
@@ -83,7 +83,7 @@ class WordVocabulary(SubwordVocabulary):
             ) from None
 
     @classmethod
-    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "WordVocabulary":
+    def restore(cls, settings: dict[str, Any], folder: AnyPath) -> "TokenListVocabulary":
         return cls((folder / f"vocabulary.{cls.kind}").read_bytes(), settings["unknown"])
 
     def _settings(self) -> dict[str, Any]:
@@ -104,5 +104,5 @@ def from_encoder(encoder: Any, unknown: str | None) -> Vocabulary:
         encoder.store_to_file(path := f"{scratch}/vocabulary")
         content = as_path(path).read_bytes()
     if kind is encoders.TokenTextEncoder:
-        return WordVocabulary(content, unknown)
+        return TokenListVocabulary(content, unknown)
     return SubwordVocabulary(content)

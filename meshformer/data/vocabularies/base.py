@@ -113,8 +113,7 @@ class Vocabulary(ABC):
         return digest.hexdigest()
 
     def problem_hparams(self, has_inputs: bool) -> ProblemHParams:
-        features = ["inputs", "targets"] if has_inputs else ["targets"]
-        return ProblemHParams(dict.fromkeys(features, self.size), **self.special_ids())
+        return ProblemHParams.of_size(self.size, has_inputs, **self.special_ids())
 
     def special_ids(self) -> dict[str, Any]:
         """As fields of `ProblemHParams`."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data.readers.messages import Message
+from meshformer.data.readers.messages import Message, Tools
 from meshformer.data.vocabularies.base import Piece, Vocabulary
 
 DEFAULT_TEMPLATE = (
@@ -87,7 +87,7 @@ class Chat:
         """The ids before those of the pieces. A model's own template writes its start itself."""
         return [] if self._vocabulary.chat_template else self._vocabulary.start_ids
 
-    def _text(self, messages: Sequence[Message], tools: Any, asks: bool = False) -> str:
+    def _text(self, messages: Sequence[Message], tools: Tools, asks: bool = False) -> str:
         values = {"messages": messages, "tools": tools, "add_generation_prompt": asks}
         return _render(self._template, **self._tokens, **values)
 
@@ -105,9 +105,9 @@ class Chat:
         return list(map(self._hidden, value)) if isinstance(value, list | tuple) else value
 
     def _answer(
-        self, text: str, messages: list[Message], tools: Any, index: int, after: int
+        self, text: str, messages: list[Message], tools: Tools, index: int, after: int
     ) -> range:
-        """Where a message and its end token are: what changes in the text if it says otherwise."""
+        """The span of a message and its end token, found by rendering again with it replaced."""
         changed = [
             *messages[:index],
             {"role": "assistant", "content": _ANSWER},
@@ -125,7 +125,7 @@ class Chat:
         return range(start, ending.end() if ending else end)
 
     def pieces(
-        self, messages: Sequence[Message], tools: Any = None, asks: bool = False
+        self, messages: Sequence[Message], tools: Tools = None, asks: bool = False
     ) -> list[Piece]:
         """For `Vocabulary.encode_pieces`. With `asks`, they end where the next answer begins."""
         turns, tools = (list(messages), tools) if self._parse else self._hidden([messages, tools])
@@ -137,7 +137,7 @@ class Chat:
         spans = enumerate(zip(cuts, [*cuts[1:], len(text)], strict=True))
         return [(x, bool(n % 2)) for n, (start, end) in spans for x in self._split(text[start:end])]
 
-    def prompt(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         """The ids after which the model writes its answer."""
         ((ids, _),) = self._vocabulary.encode_pieces([self.pieces(messages, tools, asks=True)])
         return [*self.prefix, *ids.tolist()]

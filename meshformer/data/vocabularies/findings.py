@@ -9,7 +9,7 @@ import numpy as np
 
 from meshformer.data.vocabularies.base import Vocabulary
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SHOWN = 5
 
@@ -54,13 +54,13 @@ class Findings:
     def warn(self, name: str, switch: str) -> None:
         if self.spelt:
             commonest = ", ".join(x for x, _ in Counter(self.spelt).most_common(_SHOWN))
-            logger.warning(
+            log.warning(
                 f"{sum(self.spelt.values()):,} special token(s) are spelt out in {name} "
                 f"({commonest}), and are read as plain text. To read them as tokens, give {switch}."
             )
         if self.unknown:
             shown = ", ".join(map(repr, list(dict.fromkeys(self.unknown_texts))[:_SHOWN]))
-            logger.warning(
+            log.warning(
                 f"{self.unknown:,} token(s) in {name} are unknown to the vocabulary, so their text "
                 f"is lost: {shown}. The vocabularies bytes and bpe:N can spell any text."
             )

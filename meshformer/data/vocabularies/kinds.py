@@ -7,7 +7,7 @@ from meshformer.config.errors import MeshformerError
 from meshformer.config.files import AnyPath, as_path, read_json
 from meshformer.config.problem_hparams import MAX_VOCAB_SIZE
 from meshformer.data.readers.hub import HUB_NAME
-from meshformer.data.t2t.vocabulary import SubwordVocabulary, WordVocabulary
+from meshformer.data.t2t.vocabulary import SubwordVocabulary, TokenListVocabulary
 from meshformer.data.vocabularies.base import (
     FILE_NAME,
     FORMAT_VERSION,
@@ -24,7 +24,7 @@ KINDS: dict[str, type[Vocabulary]] = {
     "tokenizer": TokenizerVocabulary,
     "words": WordsVocabulary,
     "subwords": SubwordVocabulary,
-    "tokens": WordVocabulary,
+    "tokens": TokenListVocabulary,
 }
 
 # BPE holds every distinct word in memory, so a larger corpus is sampled.

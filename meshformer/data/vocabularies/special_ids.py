@@ -11,7 +11,7 @@ from meshformer.data.readers.lines import read_text
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
@@ -126,7 +126,7 @@ class SpecialIds:
                 said = ", ".join(
                     f"{file} has {self._shown(ids)}" for file, ids in [named[0], *others]
                 )
-                logger.warning(
+                log.warning(
                     f"the files of {name} disagree on the {what} token: {said}. The first is used"
                     + (", and any of them ends an output." if role == "eos" else ".")
                 )

@@ -15,6 +15,7 @@ from meshformer.compiler import Compiler, model_class_of
 from meshformer.config.errors import MeshformerError
 from meshformer.config.fine_tuning import adapted_projections, is_adapter, is_frozen, is_head
 from meshformer.config.hparams import HParams
+from meshformer.config.mesh import whole_region
 from meshformer.config.roles import Role
 from meshformer.interop.huggingface import files
 from meshformer.interop.huggingface.adapters import PEFT_PREFIX, adapter_mappings, merged
@@ -84,7 +85,7 @@ class Exporter:
         def whole(ours: str) -> np.ndarray | None:
             if not (shape := self._shapes.get(f"transformer/{ours}")):
                 return None
-            values = snapshot.read(f"transformer/{ours}", tuple(slice(0, size) for size in shape))
+            values = snapshot.read(f"transformer/{ours}", whole_region(shape))
             return values.astype(np.float32)
 
         def make() -> np.ndarray:

@@ -14,7 +14,7 @@ Config = dict[str, Any]
 
 OUTPUT_TABLE = "lm_head.weight"
 CLASSIFIER = "ForSequenceClassification"
-# Options of ours that a family has only if it says so.
+# Hparams that keep their defaults unless a family sets them.
 _UNUSUAL = """extra_logit decoder_type shared_kv encoder_shared_kv decoder_shared_kv
     encoder_num_heads decoder_num_heads encoder_num_memory_heads decoder_num_memory_heads
     num_memory_heads scale_embedding type_vocab_size masked_word_head class_labels
@@ -34,7 +34,7 @@ class Family:
     task: ClassVar[str] = "ForCausalLM"
     # What transformers assumes where config.json is silent.
     defaults: ClassVar[Config]
-    # Options of theirs that we have only one way.
+    # Their options of which we support only one value.
     fixed: ClassVar[Config] = {}
     # Their keys that are simply hparams of ours, and the hparams that all of the family share.
     renamed: ClassVar[dict[str, str]]
@@ -158,7 +158,7 @@ class Family:
             if name in ARCHITECTURE and name not in free and ours[name] != theirs[name]
         ]
 
-    def refusal(self, name: str, value: Any, rest: str) -> MeshformerError:
+    def refusal(self, name: str, value: object, rest: str) -> MeshformerError:
         return MeshformerError(f"{self.model_type} with {name}={value} is not supported: {rest}.")
 
     def blocks(self, layers: list[str], count: int) -> list[str]:

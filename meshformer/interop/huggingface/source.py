@@ -96,9 +96,7 @@ class HuggingFaceSource(ForeignSource):
         config, has_encoder = family.defaults | given, hparams.transformer_type != "decoder"
         self._size = ProblemHParams({"targets": config["vocab_size"]}).vocab_size["targets"]
         ids, self.vocabulary = _ids_and_vocabulary(tokenizer or folder, name, config, has_encoder)
-        sizes = dict.fromkeys(["inputs", "targets"][not has_encoder :], self._size)
-        hparams.problem_hparams = ProblemHParams(sizes, **ids)
-
+        hparams.problem_hparams = ProblemHParams.of_size(self._size, has_encoder, **ids)
         files = companions(folder)
         if tokenizer:
             kept = {x: files[x] for x in files if x in (CONFIG_FILE, "generation_config.json")}

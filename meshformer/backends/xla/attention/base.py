@@ -1,13 +1,13 @@
 """What the kernels share. Arrays are [rows, heads, length, d_kv], and log sums lack the last."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from meshformer.backends.xla.runtime import jax
 from meshformer.program.attention import Block
 
 jnp = jax.numpy
-Array = Any
+Array: TypeAlias = jax.Array
 
 # The log sum of a query that sees no key, as in our own attention, and one that makes every
 # weight zero in a kernel's backward pass.

@@ -1,12 +1,13 @@
 """Chooses the fastest kernel that does a block exactly, and says once what it chose."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshformer.backends.xla.attention import trial
 from meshformer.backends.xla.attention.base import Kernel
 from meshformer.backends.xla.attention.cudnn import Cudnn, CudnnByOffsets, CudnnWithMask
 from meshformer.backends.xla.attention.splash import Splash
+from meshformer.backends.xla.runtime import jax
 from meshformer.program.attention import Block
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 _FEW_SLOTS = 16
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     """`block` is as the kernel sees it."""
 
     kernel: Kernel
@@ -23,9 +24,11 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    """Without a `device`, as for a topology, kernels are taken on trust."""
+    """Without a `device`, as for a topology, kernels are chosen without a trial."""
 
-    def __init__(self, platform: str, device: Any = None, deterministic: bool = False) -> None:
+    def __init__(
+        self, platform: str, device: jax.Device | None = None, deterministic: bool = False
+    ) -> None:
         self._platform, self._device, self._deterministic = platform, device, deterministic
         self._said: set[str] = set()
 
@@ -39,7 +42,7 @@ class Chooser:
         kernels: list[Kernel] = [CudnnByOffsets(slots), CudnnWithMask()]
         return kernels if slots <= _FEW_SLOTS else kernels[::-1]
 
-    def __call__(self, block: Block, segments: int | None) -> Choice | None:
+    def __call__(self, block: Block, segments: int | None) -> KernelChoice | None:
         """`segments` is the batch's `count_segments`. None stands for our own attention."""
         slots = segments and 1 << (segments - 1).bit_length() if block.counted else None
         if slots == 1:
@@ -53,7 +56,7 @@ class Chooser:
                 self._say(f"{kernel} is left out, since it fails here: {failure}", logging.WARNING)
             else:
                 self._say(f"Attention runs as {kernel}.")
-                return Choice(kernel, block)
+                return KernelChoice(kernel, block)
         self._say(f"Attention runs unfused where {reason}.")
         return None
 

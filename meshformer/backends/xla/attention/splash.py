@@ -2,6 +2,7 @@
 
 import importlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ class Splash(Kernel):
             return f"a length that is no multiple of {_SMALLEST_TILE}"
         return f"d_kv={block.d_kv}" if block.d_kv % 64 else None
 
-    def _function(self, block: Block, segments: Segments, **options: bool) -> Any:
+    def _function(self, block: Block, segments: Segments, **options: bool) -> Callable[..., Any]:
         """Of q, k and v."""
         splash = importlib.import_module("jax.experimental.pallas.ops.tpu.splash_attention")
         shape = block.length, block.memory_length
@@ -51,7 +52,7 @@ class Splash(Kernel):
         return y, log_sum
 
     def backward(self, block: Block, segments: Segments, *arrays: Array) -> tuple[Array, ...]:
-        """The kept results take the place of JAX's residuals, so the forward kernel is dead."""
+        """Our saved results replace JAX's residuals, so that XLA drops the second forward pass."""
         dy, y, log_sum, *qkv = arrays
         _, pull = jax.vjp(self._function(block, segments), *qkv)
 

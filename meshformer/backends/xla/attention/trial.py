@@ -5,7 +5,6 @@ wrong numbers and no error.
 """
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -66,7 +65,9 @@ def _error(kernel: Kernel, block: Block, segments: Segments, dy: Array, *qkv: Ar
 
 
 @functools.cache
-def _failure(kernel: Kernel, block: Block, count: int, device: Any, exact: bool) -> str | None:
+def _failure(
+    kernel: Kernel, block: Block, count: int, device: jax.Device, exact: bool
+) -> str | None:
     random = np.random.default_rng(0)
     queries, keys = (block.heads, block.length), (block.memory_heads, block.memory_length)
     arrays = [
@@ -84,6 +85,8 @@ def _failure(kernel: Kernel, block: Block, count: int, device: Any, exact: bool)
     return None if error < _TOLERANCE else f"its results are off by {error:.2g}"
 
 
-def failure(kernel: Kernel, block: Block, count: int, device: Any, exact: bool) -> str | None:
+def failure(
+    kernel: Kernel, block: Block, count: int, device: jax.Device, exact: bool
+) -> str | None:
     """How it fails on a small block like this one, with `count` segments in a row."""
     return _failure(kernel, _shrunk(block), count, device, exact)
