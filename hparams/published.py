@@ -5,6 +5,7 @@ from meshformer.config.hparams import HParams, get_hparams
 from .family import built_in_set
 
 _TWO_DEVICES = "mesh_shape=all:2,layout=batch:all"
+_MUON = {"optimizer": "Muon", "qk_norm": True, "norm_position": "sandwich", "scale_embedding": True}
 
 
 @built_in_set
@@ -19,6 +20,12 @@ def meshformer_shakespeare() -> HParams:
         learning_rate_warmup_steps=100,
         learning_rate_decay_steps=1600,
     )
+
+
+@built_in_set
+def meshformer_shakespeare_muon() -> HParams:
+    """The same budget, with Muon and the norms of Gemma 3's blocks."""
+    return meshformer_shakespeare().update(**_MUON, learning_rate_constant=4e-3, ema_decay=0.99)
 
 
 @built_in_set

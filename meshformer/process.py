@@ -15,8 +15,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, cast
 
-import psutil
-
 # Logical devices cost next to nothing, and cannot be added twice. Spare ones let a later
 # trainer in the same process use a larger mesh.
 SPARE_CPU_DEVICES = 32
@@ -194,10 +192,14 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
 
 def machine_memory() -> int:
     """All of it and not what is free now, so that the same command makes the same choice."""
+    import psutil
+
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
 
 
 def available_memory() -> int:
     """Bytes that this process could still take."""
+    import psutil
+
     free = (limit - used for limit, used in _cgroup_memory())
     return min([psutil.virtual_memory().available, *free])

@@ -1,42 +1,95 @@
 """The manual's examples run, and its links and its made page are current."""
 
+import contextlib
+import functools
 import re
 import runpy
-import shlex
+from pathlib import Path
 
 import pytest
 
+from meshformer.cli.main import COMMANDS, program
+from meshformer.config.registry import HPARAMS, LAYERS, PROBLEMS
+from meshformer.data import Download
+from tests import manual, stand_ins
+from tests.buckets import serving
 from tests.helpers import ROOT, assert_close, metrics
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+RUNNABLE = [
+    name
+    for name, page in PAGES.items()
+    if any("meshformer " in x and not manual.needs_more(x) for _, x in manual.blocks(page))
+]
+# The pages whose runs or classes another goes on with.
+EARLIER = {
+    "checkpoints": "README",
+    "decoding": "README",
+    "evaluation": "decoding",
+    "planning": "python-api",
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+@pytest.fixture(scope="module")
+def follow(tmp_path_factory):
+    """Runs a page's blocks once, and gives what its commands printed and its examples defined."""
+
+    @functools.cache
+    def follow(name):
+        printed, names = [], dict(follow(EARLIER[name])[1]) if name in EARLIER else {}
+        names["__name__"] = name
+        for kind, block in manual.blocks(PAGES[name]):
+            if file := re.match(r"# (\S+\.(py|yaml))\n", block):
+                stand_ins.write_lines(file[1], [block])
+            elif kind == "python":
+                exec(block, names)
+            elif kind == "sh" and not manual.needs_more(block):
+                with contextlib.ExitStack() as stack:
+                    if "s3://" in block:
+                        stack.enter_context(serving(Path.cwd(), "data", "models", "runs"))
+                        manual.fill_buckets()
+                    printed += manual.run_shell(block)
+        return printed, names
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("manual"))
+        patch.setattr(Download, "fetch", stand_ins.fetch)
+        # The examples register names that other tests take too.
+        for registry in (HPARAMS, LAYERS, PROBLEMS):
+            registry.names()
+            own = {n: x for n, x in registry._entries.items() if "squared_relu" not in n}
+            patch.setattr(registry, "_entries", own)
+        manual.write_files()
+        yield follow
 
 
-def test_the_commands_of_the_readme(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "book.txt").write_text("Once upon a time there was a mesh. " * 200)
-    lines = "".join(blocks(PAGES[0], "sh")).replace("\\\n", "").splitlines()
-    outputs = []
-    for line in lines:
-        if line.startswith("meshformer "):
-            # A hundredth of the steps.
-            line = re.sub(r"(--train_steps=\d+)00", r"\1", line)
-            outputs.append(cli(*shlex.split(line, comments=True)[1:]).out)
-    assert len(outputs) >= 4
-    assert_close(
-        float(re.search(r"loss +([\d.]+)", outputs[2])[1]), metrics("runs/a", "eval")[4], 1e-4
-    )
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_the_commands_and_examples_of(name, follow):
+    printed, names = follow(name)
+    assert printed or len(names) > 2
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python-api.md"])
-def test_the_python_examples(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("".join(blocks(ROOT / page, "python")), names)
-    assert names["trainer"].step > 0
+def test_the_readme_gets_the_same_loss_on_one_device(follow):
+    (loss,) = re.findall(r"(?<!/)loss +([\d.]+)", "".join(follow("README")[0]))
+    assert_close(float(loss), metrics("runs/book", "eval")[6], 1e-4)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_flags_and_extras_exist_also_where_hardware_is_needed(name):
+    manual.check_extras(PAGES[name].read_text())
+    for kind, block in manual.blocks(PAGES[name]):
+        assert kind in ("sh", "python", "yaml", "text")
+        lines = block.replace("\\\n", "")
+        for command, rest in re.findall(rf"meshformer ({'|'.join(COMMANDS)}) (.*)", lines):
+            known = {x for p in program.get_command(None, command).params for x in p.opts}
+            assert set(re.findall(r"--\w+", rest)) <= known
+
+
+def test_the_modules_that_are_run_by_hand_exist():
+    text = "".join(page.read_text() for page in PAGES.values())
+    modules = set(re.findall(r"python -m ((?:benchmarks|tests)[\w.]*\w)", text)) - {"benchmarks"}
+    assert len(modules) > 10
+    assert [x for x in modules if not (ROOT / f"{x.replace('.', '/')}.py").exists()] == []
 
 
 def test_links_lead_somewhere():
@@ -46,7 +99,7 @@ def test_links_lead_somewhere():
 
     broken = [
         f"{page.name}: {path}#{anchor}"
-        for page in PAGES
+        for page in PAGES.values()
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
         if not (target := page.parent / (path or page.name)).exists()
         or (anchor and anchor not in anchors(target))

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import io
 import json
 import math
@@ -49,6 +50,7 @@ CASES: dict[str, tuple[tuple[str, str], dict[str, Any], int]] = {
     "translation": (PAIRS, TWO_AND_TWO, 1),
     "experts": (EXPERTS, {"moe_hidden_size": 64}, 1),
     "microbatches": (TEXT, {"num_microbatches": 2, "recompute_grads": True}, 1),
+    "muon": (TEXT, {"optimizer": "Muon", "ema_decay": 0.9}, 1),
     "bfloat16": (TEXT, {"activation_dtype": "bfloat16"}, 1),
     "packed_bfloat16": (
         PAIRS,
@@ -59,6 +61,8 @@ CASES: dict[str, tuple[tuple[str, str], dict[str, Any], int]] = {
     "stored_split": (TEXT, {"mesh_shape": "batch:2", "storage_layout": "d_model:batch"}, 1),
     "two_workers": (TEXT, {"mesh_shape": "model:2"}, 2),
 }
+# Pure Python, and seldom in the image of a GPU machine.
+CARRIED = ["cloudpickle", "filetype", "loky", "platformdirs"]
 TOLERANCES = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 2e-2}
 WORDS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
 
@@ -136,7 +140,9 @@ def build(kit: Path, platform: str, names: Sequence[str]) -> None:
     kit.mkdir(parents=True)
     shutil.copy(check.__file__, kit)
     ignored = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(mf.__file__).parent, kit / "meshformer", ignore=ignored)
+    for name in ("meshformer", *CARRIED):
+        package = Path(importlib.import_module(name).__file__).parent
+        shutil.copytree(package, kit / name, ignore=ignored)
     shutil.copytree(Path(__file__).parent.parent, kit / "benchmarks", ignore=ignored)
     write_data(kit / "data")
     (kit / "speed").mkdir()

@@ -1,14 +1,10 @@
 """Runs, models and data in an object store: a real S3 server's process, on loopback."""
 
-import contextlib
 import gzip
 import json
 import re
-import subprocess
-import sys
 import uuid
 
-import fsspec
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -19,58 +15,18 @@ from meshformer.config.files import as_path, upload
 from meshformer.data import DataSpec, prepare
 from meshformer.data.readers.files import find_files
 from meshformer.interop.huggingface.files import Tensors
-from tests.helpers import ENVIRONMENT, LM, ROOT, T2T, assert_identical, metrics, tiny_trainer
+from tests.buckets import serving
+from tests.helpers import LM, ROOT, T2T, assert_identical, metrics, tiny_trainer
 from tests.processes import Process, training_flags, without
 
 VALUE = np.arange(24, dtype=np.float32).reshape(6, 4)
 ROWS = [(slice(0, 3), slice(0, 4)), (slice(3, 6), slice(0, 4))]
 
 
-class Server:
-    def __init__(self, folder, port):
-        self.folder = folder
-        self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_MAX_ATTEMPTS": "2",
-        }
-
-    @contextlib.contextmanager
-    def fault(self, kind, pattern):
-        (self.folder / "stalled").unlink(missing_ok=True)
-        (self.folder / kind).write_text(pattern)
-        try:
-            yield (self.folder / "stalled").exists
-        finally:
-            (self.folder / kind).unlink()
-
-    def requests(self, pattern):
-        """Those since the last call."""
-        lines = (self.folder / "log").read_text().splitlines()
-        (self.folder / "log").write_text("")
-        return [line for line in lines if re.search(pattern, line)]
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s3")
-    command = [sys.executable, "-m", "tests.s3_server", folder]
-    with (
-        subprocess.Popen(command, stdout=subprocess.PIPE, env=ENVIRONMENT) as process,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        try:
-            server = Server(folder, int(process.stdout.readline()))
-            for name, value in server.environment.items():
-                patch.setenv(name, value)
-            fsspec.get_filesystem_class("s3").clear_instance_cache()
-            fsspec.filesystem("s3").mkdir("bucket")
-            yield server
-        finally:
-            process.kill()
+    with serving(tmp_path_factory.mktemp("s3"), "bucket") as server:
+        yield server
 
 
 @pytest.fixture

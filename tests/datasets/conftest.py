@@ -1,10 +1,7 @@
-from pathlib import Path
 
 import pytest
 import requests
 from requests import get
-
-SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 def open_on_loopback(url, **options):
@@ -19,13 +16,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(requests, "get", open_on_loopback)
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def shared_data():
-    if not SHARED_DATA.is_dir():
-        pytest.skip("the public data sets are not in ../shared/data")
-    return SHARED_DATA
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from meshformer.config.errors import MeshformerError
-from meshformer.data import DatasetSplit, read_lines
+from meshformer.data import DatasetSplit
 from meshformer.data.readers import json_files, own_files
 from meshformer.data.readers.own_files import OwnFiles
 
@@ -210,22 +210,24 @@ def test_a_language_model_reads_one_column(write):
         samples(write("b.jsonl", '{"q": "x", "a": "y"}\n'), has_inputs=False)
 
 
-def test_everyday_files(shared_data):
-    folder = shared_data / "everyday"
-    tatoeba = samples(str(folder / "tatoeba_cmn.txt"))
-    assert (len(tatoeba), tatoeba[0]) == (3000, ("Hi.", "嗨。"))
-    gsm8k = samples(str(folder / "gsm8k.jsonl"))
-    assert len(gsm8k) == 300 and gsm8k[0][1].endswith("\n#### 18")
-    alice = folder / "gutenberg_alice_bom_crlf.txt"
-    assert samples(str(alice), has_inputs=False) == [(alice.read_text("utf-8-sig"),)]
-    with pytest.raises(MeshformerError, match=r"not_utf8\.txt, line \d+.*--encoding"):
-        samples(str(folder / "not_utf8.txt"), has_inputs=False)
+def test_everyday_files(write):
+    pairs = [("Rain.", "雨。"), ("Sit!", "坐！"), ("It is cold.", "天气很冷。")]
+    credited = "".join(f"{a}\t{b}\tLicence: sentences #{len(a)} & #7 (x)\n" for a, b in pairs)
+    assert samples(write("cmn.txt", credited)) == pairs
+    sums = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in (1, 2)]
+    path = write("sums.jsonl", "\n".join(map(json.dumps, sums)))
+    assert samples(path) == [tuple(record.values()) for record in sums]
+    book = write("book.txt", "\ufeffCHAPTER I.\r\n\r\n“Well,” she said.\r\n")
+    assert samples(book, has_inputs=False) == [("CHAPTER I.\n\n“Well,” she said.\n",)]
+    with pytest.raises(MeshformerError, match=r"old\.txt, line 2.*--encoding"):
+        samples(write("old.txt", "Menu\nCafé au lait\n".encode("cp1252")), has_inputs=False)
 
 
-def test_the_stray_tab_in_multi30k(shared_data, write):
-    files = [str(shared_data / "multi30k" / name) for name in ("train.en", "train.de")]
-    pairs = samples(*files)
-    assert len(pairs) == 29_000 and "\t" in pairs[7365][1]
-    pasted = "".join(f"{a}\t{b}\n" for a, b in zip(*map(read_lines, files), strict=True))
+def test_a_stray_tab_in_aligned_files(write):
+    english, german = ["A dog runs."] * 200, ["Ein Hund rennt."] * 200
+    german[150] = '"Ein Hund \trennt."'
+    pairs = samples(write("a.en", "\n".join(english)), write("a.de", "\n".join(german)))
+    assert pairs == list(zip(english, german, strict=True))
     # Its cell is in quotes, as a program that writes TSV leaves it.
-    assert samples(write("pasted.tsv", pasted))[7365] == (pairs[7365][0], pairs[7365][1][1:-1])
+    pasted = write("pasted.tsv", "".join(f"{a}\t{b}\n" for a, b in pairs))
+    assert samples(pasted)[150] == (english[150], german[150][1:-1])

@@ -1,7 +1,8 @@
 import pytest
 
-from meshformer.data import DataSpec, TrainBatches, prepare
+from meshformer.data import DataSpec, Download, TrainBatches, prepare
 from meshformer.problems import test_problem_hparams
+from tests import stand_ins
 
 
 def test_sizes_for_a_model_without_data():
@@ -26,21 +27,23 @@ def test_python_docs_are_running_text_even_for_a_model_with_an_encoder():
     assert "Assert statements are a convenient way" in data.vocabulary.decode(data.train.tokens[:])
 
 
-def test_tiny_shakespeare_has_the_usual_split(shared_data):
-    folder = shared_data / "tinyshakespeare"
-    data = prepare(DataSpec(problem="languagemodel_tiny_shakespeare", tmp_dir=folder), False)
-    assert (len(data.train), len(data.eval), data.vocabulary.size) == (1_003_854, 111_540, 65 + 3)
-    assert min(data.train.tokens[:].min(), data.eval.tokens[:].min()) == 3
+def test_tiny_shakespeare_has_the_usual_split(monkeypatch, tmp_path):
+    monkeypatch.setattr(Download, "fetch", stand_ins.fetch)
+    data = prepare(DataSpec(problem="languagemodel_tiny_shakespeare", tmp_dir=tmp_path), False)
+    text = (tmp_path / "input.txt").read_text()
+    cut = int(0.9 * len(text))
+    assert (len(data.train), len(data.eval)) == (cut, len(text) - cut)
+    assert data.vocabulary.decode(data.eval.tokens[:]) == text[cut:]
+    assert data.vocabulary.size == len(set(text)) + 3
 
 
-@pytest.mark.parametrize(
-    ("name", "start"),
-    [("translate_ende_multi30k", "Zwei junge"), ("translate_ende_multi30k_tok", "zwei junge")],
-)
-def test_multi30k_packs_tightly(name, start, shared_data):
-    data = prepare(DataSpec(problem=name, tmp_dir=shared_data / "multi30k"), True)
-    assert (len(data.train), len(data.eval), data.vocabulary.size) == (29_000, 1014, 8000)
-    assert data.vocabulary.decode(data.train[0][1]).startswith(start)
+@pytest.mark.parametrize("name", ["translate_ende_multi30k", "translate_ende_multi30k_tok"])
+def test_multi30k_is_english_to_german_and_packs_tightly(name, monkeypatch):
+    monkeypatch.setattr(Download, "fetch", stand_ins.fetch)
+    data = prepare(DataSpec(problem=name), True)
+    assert (len(data.train), len(data.eval)) == (3000, 20)
+    first = [next(stand_ins.sentences(20, language)) for language in ("en", "de")]
+    assert list(map(data.vocabulary.decode, data.eval[0])) == first
     for max_length in (64, 128, 256):
-        batch = TrainBatches(data.train, 256, max_length, seed=0).get(0)
+        batch = TrainBatches(data.train, 128, max_length, seed=0).get(0)
         assert (batch["targets"] != 0).mean() > 0.97

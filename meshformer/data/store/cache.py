@@ -9,8 +9,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from platformdirs.unix import Unix
-
 from meshformer.config.errors import MeshformerError
 from meshformer.config.files import sync, upload
 from meshformer.config.locks import holding
@@ -21,6 +19,8 @@ _WRITTEN_LAST = ("index.json", "vocabulary.json")
 
 def user_cache() -> Path:
     """Also on macOS it is the Unix place, where earlier releases left their data."""
+    from platformdirs.unix import Unix
+
     return Unix("meshformer").user_cache_path
 
 
