@@ -46,4 +46,3 @@ def command(system: str | None, **flags: Any) -> None:
         elif line.strip():
             history.append({"role": "user", "content": line})
             history.append({"role": "assistant", "content": decoder.chat(history, write)})
-            write("\n")

@@ -36,8 +36,9 @@ def answer(
     options: DecodeOptions,
     tools: Tools = None,
     on_text: Callable[[str], object] | None = None,
+    end: str = "",
 ) -> str:
-    """`on_text` is given the answer piece by piece, as it is made."""
+    """`on_text` is given the answer piece by piece, and then `end` before any warning about it."""
     check_model(generator, vocabulary)
     assert vocabulary
     turns = as_messages(messages, "user")
@@ -46,6 +47,11 @@ def answer(
     chat, length = Chat(vocabulary, options.special_tokens == "parse"), generator.max_length
     wanted = options.max_new_tokens or length
     prompt = _prompt(chat, turns, tools, length - min(wanted, length // 4))
+    if len(prompt) > length:
+        log.warning(
+            f"the prompt has {len(prompt):,} tokens, and max_length is {length:,}: "
+            "its beginning is not read."
+        )
     spell = vocabulary.spell if options.special_tokens == "parse" else vocabulary.decode
     ends, shown = [*generator.stop_ids, *chat.end_of_answer()], ""
 
@@ -63,9 +69,20 @@ def answer(
     listener = Listener(ends, (lambda ids: show(text(ids).rstrip("\ufffd"))) if on_text else None)
     options = options.copy().update(max_new_tokens=wanted)
     ((best, *_),) = generator.search(
-        [prompt], vocabulary, options, None, collections.Counter(), listener, are_whole=True
+        [prompt],
+        vocabulary,
+        options,
+        None,
+        collections.Counter(),
+        listener,
+        are_whole=True,
+        warns=False,
     )
     show(text(best.ids))
+    show(shown + end)
+    if best.is_cut:
+        limit = "max_new_tokens" if len(best.ids) >= wanted else "max_length"
+        log.warning(f"the answer was cut at {len(best.ids):,} tokens, by {limit}.")
     return text(best.ids)
 
 

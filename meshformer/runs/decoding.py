@@ -69,7 +69,10 @@ class Decoder:
         check_model(self._generator, self._vocabulary)
 
     def chat(self, messages: str | Sequence[Message], on_text: Callable[[str], object]) -> str:
-        return answer(self._generator, self._vocabulary, messages, self.options, None, on_text)
+        """`on_text` gets the answer as it is made, and a line end."""
+        return answer(
+            self._generator, self._vocabulary, messages, self.options, None, on_text, "\n"
+        )
 
 
 def decode(output_dir: str | Path, lines: Sequence[str], **flags: Any) -> list[Any]:
