@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
+# pip compiles nothing below, so Python must keep the bytecode of the few modules that it loads.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-tpu lint bench gpu-kit
 
@@ -8,13 +10,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: setup.py | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	@touch $@
 
 # tensor2tensor's own requirements no longer resolve, and we need none of them.
 .venv/installed-dev: setup.py | .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps tensor2tensor==1.15.7
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps tensor2tensor==1.15.7
 	@touch $@
 
 .venv/installed-bench: setup.py | .venv/installed

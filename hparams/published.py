@@ -42,3 +42,18 @@ def meshformer_multi30k() -> HParams:
         learning_rate_warmup_steps=300,
         learning_rate_decay_steps=3500,
     )
+
+
+@built_in_set
+def meshformer_multi30k_muon() -> HParams:
+    """The same model with Muon and the norms of Gemma 3's blocks, for an hour on two cores."""
+    return meshformer_multi30k().update(
+        **_MUON,
+        ema_decay=0.999,
+        layer_prepostprocess_dropout=0.2,
+        weight_decay=0.25,
+        train_steps=9500,
+        learning_rate_constant=4e-3,
+        learning_rate_warmup_steps=200,
+        learning_rate_decay_steps=7500,
+    )

@@ -32,6 +32,7 @@ meshformer-datagen() { note datagen "$@"; }
 meshformer-trainer() { note train "$@"; }
 meshformer-decoder() { note decode "$@"; }
 make() {
+    [ "$1" != test ] || return 0
     eval "$(env make -C "$ROOT" --silent --dry-run --old-file=.venv/installed "$@" |
         sed 's|.venv/bin/||')"
 }

@@ -84,8 +84,8 @@ def restore(
         return
     engine.data_pass = saved.get("data_pass") and DataPass(*saved["data_pass"])
     state.skipped_in_a_row = saved.get("skipped_in_a_row", 0)
-    if (averages := engine.variables(Role.AVERAGE)) and averages.keys() <= fitting:
-        state.averaged = saved["averaged"]
+    if engine.variables(Role.AVERAGE).keys() <= fitting:
+        state.averaged = saved.get("averaged", 0)
     if keeps_optimizer:
         state.updates = saved["updates"]
     elif saved.get("updates"):

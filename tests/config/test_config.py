@@ -39,7 +39,7 @@ def test_overrides_are_read_by_declared_type():
         ("learning_rate_constant=nan", "must be a finite number"),
         ("shared_embedding=maybe", "must be true or false"),
         ("decoder_layers=att", "must be a list"),
-        ("optimizer=lion", "Adafactor, Adam, AdamW or SGD"),
+        ("optimizer=lion", "Adafactor, Adam, AdamW, Muon or SGD"),
         ("mesh_shape=batch:2,model:2", "write ';' inside a mesh"),
         ("d_ff=1,d_ff=2", "d_ff is set twice"),
         ("problem_hparams=3", "cannot be set from a string"),

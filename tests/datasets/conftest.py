@@ -1,4 +1,3 @@
-
 import pytest
 import requests
 from requests import get

@@ -152,7 +152,7 @@ def test_a_real_model_is_planned_from_its_config_alone(cli, tmp_path):
     )
     plan = json.loads(result.out)
     assert (plan["parameters"], plan["fits"]) == (8_030_261_248, True)
-    assert 0.33 < plan["share_of_peak"] < 0.6 and "Sketching" in result.err
+    assert 0.33 < plan["share_of_peak"] < 0.6 and "Estimating" in result.err
     assert plan["hparams"].startswith("activation_dtype=bfloat16,max_length=2048,batch_size=512,")
     # Split 64 ways, the gradients are held as the weights are, but for a block's or a table's.
     memory = plan["estimated_memory"]["most"]
