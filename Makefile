@@ -4,7 +4,7 @@ DEMO := runs/demo
 # pip compiles nothing below, so Python must keep the bytecode of the few modules that it loads.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-tpu lint bench gpu-kit
+.PHONY: demo test test-all test-tpu lint bench gpu-kit
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 test: lint
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal -m 'not slow'
+
+test-all: lint
 	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
 
 # Apart from `test`, because libtpu is for x86-64 Linux only, and some mirrors do not serve it.

@@ -63,15 +63,15 @@ def follow(tmp_path_factory):
         yield follow
 
 
+def test_the_readme_gets_the_same_loss_on_one_device(follow):
+    (loss,) = re.findall(r"(?<!/)loss +([\d.]+)", "".join(follow("README")[0]))
+    assert_close(float(loss), metrics("runs/book", "eval")[6], 1e-4)
+
+
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_the_commands_and_examples_of(name, follow):
     printed, names = follow(name)
     assert printed or len(names) > 2
-
-
-def test_the_readme_gets_the_same_loss_on_one_device(follow):
-    (loss,) = re.findall(r"(?<!/)loss +([\d.]+)", "".join(follow("README")[0]))
-    assert_close(float(loss), metrics("runs/book", "eval")[6], 1e-4)
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -55,6 +55,7 @@ def holes_in_the_inputs():
         ("a:4", "heads:a", holes_in_the_inputs, ["cuDNN with a mask", "cuDNN"]),
     ],
 )
+@pytest.mark.slow
 def test_cudnn_in_an_encoder_decoder(mesh_shape, layout, make, kernels, caplog):
     assert_same_as_unsplit(mesh_shape, layout, "xla", make, fused_attention="cudnn", **GROUPED)
     assert said(caplog) == [f"as {kernel}." for kernel in kernels]
@@ -80,6 +81,7 @@ def long_rows():
     return batch
 
 
+@pytest.mark.slow
 def test_splash_on_a_ring_with_packing_groups_a_window_and_cross_attention(caplog):
     values = GROUPED | {"d_kv": 64, "max_length": 256, "batch_size": 2, "fused_attention": "splash"}
     values |= {"encoder_layers": ["drd"], "decoder_layers": ["local_att", "enc_att"]}
@@ -111,6 +113,7 @@ def test_what_no_kernel_does_runs_unfused_and_is_said_once(values, reason, caplo
     assert said(caplog) == [f"unfused where {reason}."]
 
 
+@pytest.mark.slow
 def test_the_kernel_follows_the_batch(caplog):
     values = LM | GROUPED | {"decoder_layers": ["att"], "max_length": 32, "batch_size": 2}
     ours, fused = (

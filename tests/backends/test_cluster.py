@@ -68,6 +68,7 @@ def test_an_evaluator_evaluates_beside_the_workers_on_a_mesh_that_it_has(alone, 
     assert list(metrics(folder, "eval")) == [20] and not metrics(folder, "train")
 
 
+@pytest.mark.slow
 def test_two_local_workers_of_two_devices_train_evaluate_and_decode(alone, tmp_path, cli):
     mesh = {
         "mesh_shape": "a:2;b:2",
@@ -97,6 +98,7 @@ def test_two_local_workers_of_two_devices_train_evaluate_and_decode(alone, tmp_p
         ("--train_data={}/other.txt", "the data's fingerprint is"),
     ],
 )
+@pytest.mark.slow
 def test_workers_that_disagree_stop(tmp_path, flag, message):
     (tmp_path / "other.txt").write_text("other words " * 50)
     flags = [*training_flags(tmp_path), f"--output_dir={tmp_path}/run"]

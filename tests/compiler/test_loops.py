@@ -33,6 +33,7 @@ def looped(trainer):
     return {x.spec.stack.size for x in trainer.engine.variables().values() if x.spec.stack}
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_with_shared_memory_and_position_bias():
     values = {"encoder_replicate_factor": 2, "decoder_replicate_factor": 3, "use_bias": True}
     values |= {"position_encoding": "relative", "attention_dropout_broadcast_dims": ""}
@@ -48,6 +49,7 @@ def test_an_encoder_decoder_with_shared_memory_and_position_bias():
         np.testing.assert_array_equal(*outputs)
 
 
+@pytest.mark.slow
 def test_twelve_blocks_stored_split_recomputed_in_microbatches_under_adafactor(tmp_path):
     """Adafactor's statistics and the checkpoint's names are those of single layers."""
     values = lm("none", *["drd"] * 12, "att", optimizer="Adafactor", clip_grad_norm=0.5)

@@ -93,6 +93,7 @@ def test_every_shape_of_dropout_mask(shared, attention, layout, impl):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_random_meshes_and_layouts(seed):
     choose, impl = random.Random(seed), IMPLS[seed % 3]
     shapes = [[2], [4], [2, 2], [1, 2], [2, 1, 2]] + [[2, 4], [2, 2, 2]] * (impl != "placement")
@@ -143,6 +144,7 @@ for mesh in [("all:2", "heads:all", "placement"), ("a:2;b:2", "batch:a;vocab:b",
 """
 
 
+@pytest.mark.slow
 def test_two_processes_give_identical_bits_even_if_tensorflow_started_first():
     # These choose the kernels, and come too late from us for the second process.
     kernels = {"TF_NUM_INTRAOP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}

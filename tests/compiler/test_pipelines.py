@@ -47,6 +47,7 @@ def test_each_block_meets_each_microbatch_once_and_after_the_block_before(stages
 
 
 @pytest.mark.parametrize("impl", IMPLS)
+@pytest.mark.slow
 def test_a_packed_encoder_decoder_with_data_and_tensor_splits(impl):
     values = {"encoder_replicate_factor": 2, "decoder_replicate_factor": 2, "use_bias": True}
     values |= {"position_encoding": "relative", "attention_dropout_broadcast_dims": ""}
@@ -83,6 +84,7 @@ def test_rounds_stored_split_recomputed_under_adafactor_and_moved(impl, tmp_path
 
 
 @pytest.mark.parametrize("impl", IMPLS)
+@pytest.mark.slow
 def test_experts_and_a_split_length_keep_the_losses_and_each_layers_metrics(impl):
     values = lm(*["att", "moe"] * 2, moe_num_experts=4, moe_hidden_size=8, optimizer="AdamW")
     values |= {"position_encoding": "rotary", "moe_padding_takes_capacity": False}
@@ -97,6 +99,7 @@ def test_experts_and_a_split_length_keep_the_losses_and_each_layers_metrics(impl
 
 
 @pytest.mark.parametrize("impl", IMPLS)
+@pytest.mark.slow
 def test_adapters_train_and_decode_over_rounds(impl):
     values = lm(*["att"] * 8, lora_rank=2, lora_dropout=0.2, optimizer="SGD")
     rounds = {"num_microbatches": 4, "pipeline_rounds": 2}
@@ -110,6 +113,7 @@ def test_adapters_train_and_decode_over_rounds(impl):
 
 
 @pytest.mark.parametrize("impl", IMPLS)
+@pytest.mark.slow
 def test_twelve_stages_each_hold_one_layer(impl):
     values = lm(*["drd"] * 12, num_microbatches=2)
     trainer = assert_same_as_unsplit("s:12", "layers:s;", impl, **values)

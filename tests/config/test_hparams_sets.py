@@ -48,6 +48,7 @@ def test_the_sizes_of_two_large_sets():
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "tiny" in name])
+@pytest.mark.slow
 def test_each_tiny_set_trains(name):
     hparams = one_of_each_layer(mf.get_hparams(name, "max_length=16,learning_rate_warmup_steps=0"))
     if hparams.optimizer == "Adafactor":

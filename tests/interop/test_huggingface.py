@@ -112,6 +112,7 @@ def test_id_zero_is_a_token_unless_the_segmentation_says_otherwise(pretrained):
         mf.load(pretrained("gpt2"), "max_length=25")
 
 
+@pytest.mark.slow
 def test_one_command_fine_tunes_and_the_result_exports(pretrained, cli, tmp_path):
     (tmp_path / "pairs.tsv").write_text("one two\tthree\nthree\ttwo one\n" * 20)
     flags = f"--train_data={tmp_path}/pairs.tsv", f"--output_dir={tmp_path}/run", "--train_steps=6"
@@ -211,6 +212,7 @@ def test_weights_that_do_not_fit_are_named(pretrained, tmp_path):
         mf.load(path.parent)
 
 
+@pytest.mark.slow
 def test_a_real_model_by_its_hub_name():
     import transformers
     from huggingface_hub import errors, hf_hub_download

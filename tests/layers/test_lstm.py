@@ -102,6 +102,7 @@ def three_loops(trainer):
     return history | results | {"predictions": trainer.predict(ROWS)}
 
 
+@pytest.mark.slow
 def test_a_stateful_classifier_is_the_same_on_one_device_and_on_two_and_once_saved(tmp_path):
     expected = three_loops(classifier())
     assert expected["loss"][-1] < expected["loss"][0]

@@ -122,6 +122,7 @@ def test_a_plan_equals_what_a_real_step_does(layout, values, monkeypatch):
         ("batch:a", {"storage_layout": "d_model:a", "num_microbatches": 2}),
     ],
 )
+@pytest.mark.slow
 def test_an_accelerator_is_priced_with_the_program_that_it_would_run(layout, values):
     values = values | {"decoder_layers": ["drd"] * 4, "activation_dtype": "bfloat16"}
     hparams = lm_hparams("a:2;b:2", layout, "auto", recompute_grads=True, **values)
@@ -143,6 +144,7 @@ def test_planned_memory_is_near_what_xla_reports():
     assert abs(int(planner_memory.row(*case)[-1].rstrip("%"))) <= 15
 
 
+@pytest.mark.slow
 def test_a_real_model_is_planned_from_its_config_alone(cli, tmp_path):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -226,6 +228,7 @@ def test_collectives_between_hosts_take_longer():
 
 
 @pytest.mark.parametrize(("batch_size", "split"), [(2, "d_ff"), (2048, "batch")])
+@pytest.mark.slow
 def test_the_search_finds_what_tracing_every_layout_finds(batch_size, split):
     values = MIDDLING | {"batch_size": batch_size, "decoder_layers": ["drd"], "max_length": 63}
     hparams = lm_hparams("all:2", "", **values)

@@ -44,6 +44,7 @@ def test_after_any_kill_the_same_command_finishes_the_same_run(uninterrupted, tm
     assert not list(tmp_path.glob("checkpoints/.*"))
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_restarted_and_ctrl_c_saves(uninterrupted, tmp_path, cli):
     flags = [*uninterrupted[0], f"--output_dir={tmp_path}"]
     with Process([*flags, "--workers=2", "--max_restarts=1"]) as process:
@@ -75,6 +76,7 @@ def test_sigterm_to_one_worker_makes_all_save_at_one_step(tmp_path):
     assert mf.load(tmp_path).step == max(metrics(tmp_path, "train"))
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once(tmp_path):
     with Process([*endless(tmp_path), "--workers=2"]) as process:
         process.wait_for("step 3 ")
@@ -89,6 +91,7 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path):
     assert not any(map(is_running, workers))
 
 
+@pytest.mark.slow
 def test_sigterm_with_a_frozen_worker_does_not_claim_to_have_saved(tmp_path):
     with Process([*endless(tmp_path), "--workers=2", "--worker_timeout=20"]) as process:
         process.wait_for("step 3 ")
@@ -102,6 +105,7 @@ def test_sigterm_with_a_frozen_worker_does_not_claim_to_have_saved(tmp_path):
     ("fault", "victim", "message"),
     [(signal.SIGKILL, 0, "has died"), (signal.SIGSTOP, 1, "has not answered")],
 )
+@pytest.mark.slow
 def test_a_lost_worker_ends_the_others(tmp_path, fault, victim, message):
     flags, configs = [*endless(tmp_path), "--worker_timeout=20"], tf_configs()
     with Process(flags, configs[0]) as chief, Process(flags, configs[1]) as worker:
@@ -114,6 +118,7 @@ def test_a_lost_worker_ends_the_others(tmp_path, fault, victim, message):
     assert "Traceback" not in survivor.err
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_starts_ends_the_others(tmp_path):
     with Process([*endless(tmp_path), "--worker_timeout=2"], tf_configs()[0]) as chief:
         assert "did not start within" in chief.finish(1).err
@@ -145,6 +150,7 @@ def resources(pid):
     return int(status["Threads"]), int(status["RssAnon"].split()[0]) / 1024
 
 
+@pytest.mark.slow
 def test_a_long_run_stays_flat_and_shares_its_folder_only_with_evaluation(tmp_path, cli):
     flags = [*endless(tmp_path), "--local_eval_frequency=250", "--log_step_count_steps=250"]
     with Process(flags) as process:

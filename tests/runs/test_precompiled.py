@@ -56,6 +56,7 @@ def jax_alone(tmp_path):
     return without(tmp_path, "tensorflow", "mesh_tensorflow")
 
 
+@pytest.mark.slow
 def test_two_workers_train_evaluate_and_decode_without_tensorflow(
     compiled, job, jax_alone, tmp_path, cli
 ):
@@ -94,6 +95,7 @@ def test_precompiled_imports_no_tensorflow_even_where_it_is_installed(job):
         (signal.SIGSTOP, 0, "has not answered"),
     ],
 )
+@pytest.mark.slow
 def test_workers_keep_to_loopback_and_a_lost_one_is_named(job, fault, victim, message):
     flags, configs = [*job, "--worker_timeout=10", "--train_steps=1000000"], tf_configs()
     with Process(flags, configs[0]) as chief, Process(flags, configs[1]) as worker:
@@ -107,6 +109,7 @@ def test_workers_keep_to_loopback_and_a_lost_one_is_named(job, fault, victim, me
     assert message in last_line
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_starts_is_named(job):
     with Process([*job, "--worker_timeout=1"], tf_configs()[0]) as chief:
         assert "error: worker 1 (127.0.0.1:" in chief.finish(1).err
@@ -245,6 +248,7 @@ def test_the_tpus_compiler_accepts_a_large_model_on_a_pod(name, ids, overrides):
     assert memory_of(step)["peak"] < CHIPS["tpu_v5e"].memory
 
 
+@pytest.mark.slow
 def test_a_tiny_form_of_the_gpu_kit(jax_alone, tmp_path, monkeypatch):
     small = {"d_model": 16, "d_ff": 16, "d_kv": 4, "max_length": 32, "batch_size": 2}
     monkeypatch.setattr(build, "SMALL", build.SMALL | small)

@@ -46,6 +46,7 @@ def labelled(seed=0):
 
 
 @pytest.mark.parametrize("impl", IMPLS)
+@pytest.mark.slow
 def test_todays_blocks_and_the_heads_are_the_same_on_any_mesh(impl):
     layers = {"decoder_layers": ["att", "moe"] * 2}
     assert_same_as_unsplit(*SPLIT, impl, **LM | layers, **TODAYS_BLOCK)

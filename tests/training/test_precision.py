@@ -60,6 +60,7 @@ def curve(mesh, dtype, masked, weighted, dropout):
 @pytest.mark.parametrize("weighted", [True, False], ids=["weights", "no weights"])
 @pytest.mark.parametrize("masked", [True, False], ids=["masking", "no masking"])
 @pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.slow
 def test_each_precision_learns_on_two_devices_and_follows_float32(dtype, masked, weighted, dropout):
     losses = curve(SPLIT, dtype, masked, weighted, dropout)
     assert losses[-1] < 0.75 * losses[0]

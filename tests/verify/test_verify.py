@@ -95,6 +95,7 @@ def test_the_faulty_layer_passes_where_its_sum_is_not_split(cli, planted):
     assert all(f"\n{kind} " in out for kind in ("logits", "loss", "gradients", "update"))
 
 
+@pytest.mark.slow
 def test_no_operation_of_a_sound_model_is_blamed():
     values = {"use_bias": True, "normalization": "layer"}
     split = tiny_trainer(
