@@ -27,7 +27,7 @@ setup(
     install_requires=[
         "tensorflow>=2.13",
         "mesh-tensorflow==0.1.21",
-        "numpy>=1.24",
+        "numpy>=1.24,<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6.
         "click>=8.2",
         "filelock>=3.16",  # For JAX's compilation cache.
         "filetype>=1.2",
