@@ -92,8 +92,8 @@ def test_splash_on_a_ring_with_packing_groups_a_window_and_cross_attention(caplo
 
 
 def test_splash_keeps_what_its_backward_pass_needs():
-    block = SELF._replace(length=128, memory_length=128, d_kv=64, memory_heads=4)
-    x, log_sum = np.ones((2, 4, 128, 64), "bfloat16"), np.ones((2, 4, 128), "float32")
+    block = SELF._replace(length=128, memory_length=128, d_kv=128, memory_heads=4)
+    x, log_sum = np.ones((2, 4, 128, 128), "bfloat16"), np.ones((2, 4, 128), "float32")
     backward = jax.jit(functools.partial(Splash(interpret=False).backward, block, None))
     text = backward.trace(x, x, log_sum, x, x, x).lower(lowering_platforms=("tpu",)).as_text()
     assert "splash_mha_dq" in text and "splash_mha_dkv" in text and "splash_mha_fwd" not in text

@@ -186,4 +186,4 @@ class XlaBackend(Backend):
         return np.array(stages[variable.spec.partition.stage or 0])
 
     def profile(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
-        return jax.profiler.trace(folder)
+        return internals.profiling(str(folder))

@@ -3,7 +3,9 @@
 import functools
 import importlib
 import inspect
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -42,6 +44,23 @@ def with_64_bits(enabled: bool = True) -> AbstractContextManager[None]:
     return _private("config").enable_x64(enabled)
 
 
+@contextmanager
+def profiling(folder: str) -> Iterator[None]:
+    def sparing_tensorflow(switch: Callable[..., None], *arguments: str) -> None:
+        """JAX 0.6 would put a bool in the place of this function, which TensorFlow calls."""
+        trace: Any = sys.modules.get("tensorflow.python.profiler.trace")
+        enabled = trace and trace.enabled
+        switch(*arguments)
+        if trace:
+            trace.enabled = enabled
+
+    sparing_tensorflow(jax.profiler.start_trace, folder)
+    try:
+        yield
+    finally:
+        sparing_tensorflow(jax.profiler.stop_trace)
+
+
 def cudnn_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, *kept: jax.Array, causal: bool, **given: Any
 ) -> list[jax.Array]:
@@ -63,7 +82,7 @@ def cudnn_attention(
         "is_training": True,
     }
     # Later versions have more settings, for features that None turns off.
-    wanted = inspect.getfullargspec(getattr(cudnn, f"_dot_product_attention_{way}_abstract"))
-    settings = {name: given.get(name) for name in wanted.kwonlyargs}
-    primitive = getattr(cudnn, f"_dot_product_attention_{way}_p")
-    return primitive.bind(q, k, v, *operands, *kept, **settings)
+    prefix = f"_dot_product_attention_{way}"
+    rules = [getattr(cudnn, f"{prefix}_{rule}") for rule in ("abstract", "cuda_lowering")]
+    settings = {x: given.get(x) for rule in rules for x in inspect.getfullargspec(rule).kwonlyargs}
+    return getattr(cudnn, f"{prefix}_p").bind(q, k, v, *operands, *kept, **settings)
