@@ -91,9 +91,10 @@ def test_splash_on_a_ring_with_packing_groups_a_window_and_cross_attention(caplo
     assert said(caplog) == ["as splash."]
 
 
-def test_splash_keeps_what_its_backward_pass_needs():
-    block = SELF._replace(length=128, memory_length=128, d_kv=128, memory_heads=4)
-    x, log_sum = np.ones((2, 4, 128, 128), "bfloat16"), np.ones((2, 4, 128), "float32")
+@pytest.mark.parametrize("d_kv", [64, 128])
+def test_splash_keeps_what_its_backward_pass_needs(d_kv):
+    block = SELF._replace(length=128, memory_length=128, d_kv=d_kv, memory_heads=4)
+    x, log_sum = np.ones((2, 4, 128, d_kv), "bfloat16"), np.ones((2, 4, 128), "float32")
     backward = jax.jit(functools.partial(Splash(interpret=False).backward, block, None))
     text = backward.trace(x, x, log_sum, x, x, x).lower(lowering_platforms=("tpu",)).as_text()
     assert "splash_mha_dq" in text and "splash_mha_dkv" in text and "splash_mha_fwd" not in text
