@@ -1,4 +1,4 @@
-"""Layers. They know dimensions by name, and nothing of meshes, layouts or devices."""
+"""The layers of a model. They name their dimensions, and know nothing of meshes or devices."""
 
 from meshformer.layers import (
     attention,

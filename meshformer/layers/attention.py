@@ -21,19 +21,27 @@ from meshformer.program.initializers import Constant
 
 
 def _as_matrix(kernel: mtf.Tensor, dims: list[mtf.Dimension]) -> mtf.Tensor:
-    """Reordering a weight for one plain product pays if that is not done for every token."""
+    """Transposes a kernel to `dims` for a plain matrix product, where that repays the copy.
+
+    That is so in the loop that generates tokens, which transposes it once for many tokens, unless
+    the layers run as a loop too or the CPU kernels read the weight.
+    """
     state = graph_state(kernel.graph)
     pays = state.reuses_weights and not (state.loop or state.has_cpu_kernels)
     return ops.transpose(kernel, dims) if pays else kernel
 
 
 class Projections:
-    """An attention layer's weights, stacked so that one product serves several projections.
+    """An attention layer's weights, stacked so that one product computes several projections.
 
-    With a memory head for each head they are `qkvo`, as in Tensor2Tensor; else `qo` and `kv`.
-    With `attention_gate` they are `q`, `kv` and `o`, and each head of `q` is twice as wide: its
-    query, and then its gate. So one adapter covers both. A layer that names its `memory_parts`
-    ("kv", "k" or "") has `qo` and those, whatever the hparams say.
+    A variable's name lists the projections in it. With as many memory (key and value) heads as
+    query heads, there is one variable `qkvo`, as in Tensor2Tensor. Otherwise there are `qo` and
+    `kv`. With `attention_gate` there are `q`, `kv` and `o`, and each head of `q` is twice as wide:
+    its query is followed by its gate, so that one adapter covers both.
+
+    `across` is for cross-attention, whose queries and keys come from different inputs.
+    `memory_parts` ("kv", "k" or "") overrides the hparams: the variables are then `qo` and the one
+    that it names.
     """
 
     def __init__(
@@ -47,7 +55,7 @@ class Projections:
                 f"({dims.heads.size})."
             )
         value = dims.d_model.size**-0.5
-        # Unscaled scores start at the right size because queries and keys start small.
+        # Where the scores are not divided by sqrt(d_kv), queries and keys start smaller instead.
         key = value if config.scale_attention else value * dims.d_kv.size**-0.25
         deviations = {"q": key, "k": key, "v": value, "o": value * dims.heads.size**-0.5}
 
@@ -80,7 +88,10 @@ class Projections:
             self._kernels = dict(zip(groups, kernels, strict=True))
 
     def project(self, x: mtf.Tensor, parts: str) -> list[mtf.Tensor]:
-        """[batch..., length, d_model] to [batch..., heads, length, d_kv] for each of `parts`."""
+        """Applies the projections that `parts` lists, such as "qkv", and returns each result.
+
+        `x` is [batch..., length, d_model], and each result is [batch..., heads, length, d_kv].
+        """
         if parts not in self._kernels:
             return self.project(x, parts[0]) + self.project(x, parts[1:])
         kernel = self._kernels[parts]
@@ -93,7 +104,10 @@ class Projections:
         return unstack_projections(y, x, [d_model], [self._context.adapter(name) for name in parts])
 
     def output(self, x: mtf.Tensor, gate: mtf.Tensor | None = None) -> mtf.Tensor:
-        """[batch..., heads, length, d_kv], times the sigmoid of any gate, to d_model."""
+        """Projects [batch..., heads, length, d_kv] to [batch..., length, d_model].
+
+        With a `gate`, `x` is first multiplied by its sigmoid.
+        """
         if gate is not None:
             x *= mtf.sigmoid(gate)
         *batch, heads, length, d_kv = x.shape.dims
@@ -118,9 +132,10 @@ def attend(
     context: Context,
     scale: float | None = None,
 ) -> mtf.Tensor:
-    """Attention to keys and values (or keys that are both), with scaling and dropout.
+    """Computes attention with the scaling, sinks and dropout that the hparams ask for.
 
-    A `scale` multiplies the scores, in the place of what `scale_attention` asks for.
+    `q` is [batch..., heads, length, d_kv]. `memory` is [keys, values], or one tensor that serves as
+    both. If `scale` is given, it multiplies the scores and `scale_attention` is ignored.
     """
     config, dropout = context.hparams[AttentionConfig], context.hparams[DropoutConfig]
     heads, length, d_kv = q.shape[-3:]
@@ -136,8 +151,9 @@ def attend(
     if config.attention_sinks:
         conditions = conditions._replace(sinks=weight(q.mesh, "sinks", [heads], Constant(0.0)))
 
-    # A mask that all queries share drops whole values, and one that all keys share drops whole
-    # results. Only a mask for each pair has to be drawn among the scores.
+    # A dropout mask that all queries share can be applied to the values, and one that all keys
+    # share can be applied to the result. Only a mask that differs for each pair of a query and a
+    # key has to be drawn inside the attention operation.
     rate = dropout.attention_dropout if context.training else 0.0
     names = ["batch", "heads", "length", "memory_length"]
     shared = shared_dims("attention_dropout", dropout.attention_dropout_broadcast_dims, names)
@@ -159,7 +175,7 @@ def attend(
 
 
 def norm_heads(x: mtf.Tensor, name: str, context: Context, across: bool = False) -> mtf.Tensor:
-    """The RMS norm of queries or keys: of each head, or `across` them all."""
+    """Applies an RMS norm to each head of the queries or keys, or `across` all heads at once."""
     *batch, heads, length, d_kv = x.shape.dims
     scale = weight(x.mesh, f"{name}_norm_scale", [heads, d_kv] if across else [d_kv], Constant(1.0))
     rows = ops.transpose(x, [*batch, length, heads, d_kv]) if across else x
@@ -168,7 +184,10 @@ def norm_heads(x: mtf.Tensor, name: str, context: Context, across: bool = False)
 
 
 def with_earlier_steps(memory: list[mtf.Tensor], context: Context) -> list[mtf.Tensor]:
-    """In decoding, adds keys and values to the cache, and gives all that it holds."""
+    """Adds keys and values to the KV cache, and returns all that it holds.
+
+    Outside decoding there is no cache, and `memory` is returned unchanged.
+    """
     if not (cache := context.cache):
         return memory
     return [cache.extend(name, x, any_step=True) for name, x in zip("kv", memory, strict=False)]
@@ -177,7 +196,7 @@ def with_earlier_steps(memory: list[mtf.Tensor], context: Context) -> list[mtf.T
 def _queries_and_memory(
     x: mtf.Tensor, projections: Projections, context: Context, rotary: list[mtf.Tensor] | None
 ) -> tuple[mtf.Tensor, mtf.Tensor | None, list[mtf.Tensor]]:
-    """The queries, their gates if they have any, and the keys and values so far."""
+    """Returns the queries, their gates or None, and the keys and values of all tokens so far."""
     config, gate = context.hparams[AttentionConfig], None
     across = config.qk_norm_across_heads
 
@@ -189,7 +208,8 @@ def _queries_and_memory(
     if config.attention_gate:
         q, gate = halves(q, context.dims.d_kv)
     if rotary or config.qk_norm:
-        # Shared keys are turned, but as values they stay as they are.
+        # Under `shared_kv` one tensor is both keys and values. Only the keys are normed and
+        # rotated.
         q, memory = placed(q, "q"), [placed(memory[0], "k"), memory[-1]]
     return q, gate, with_earlier_steps(memory, context)
 
@@ -197,7 +217,10 @@ def _queries_and_memory(
 def attend_within_text(
     q: mtf.Tensor, memory: list[mtf.Tensor], context: Context, is_local: bool = False
 ) -> mtf.Tensor:
-    """`attend` to the keys of each query's own example: all of them, or those of its window."""
+    """Computes self-attention, in which a query sees only the keys of its own example.
+
+    With `is_local`, it sees only those within its sliding window.
+    """
     config, position = context.hparams[AttentionConfig], context.tokens.position
     window, zero_keys = config.local_attention_window_size if is_local else None, None
     if window and config.local_attention_zero_keys:
@@ -227,6 +250,7 @@ def _self_attention(
 @LAYERS.register
 @repeatable
 def att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
+    """Multi-head self-attention, which is causal in an autoregressive decoder."""
     with tf1.variable_scope("att"):
         return _self_attention(x, context, context.rotary)
 
@@ -235,7 +259,10 @@ def att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def local_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Each position sees the last `local_attention_window_size`; in an encoder, as many ahead."""
+    """Self-attention within a sliding window of `local_attention_window_size` positions.
+
+    In an encoder, the window reaches as far ahead as it reaches back.
+    """
     with tf1.variable_scope("local_att"):
         return _self_attention(x, context, context.local_rotary or context.rotary, is_local=True)
 
@@ -243,7 +270,7 @@ def local_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def nope_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """`att` without rotation, for a model whose other layers have rotary positions."""
+    """Self-attention without rotary positions, for a model whose other layers have them."""
     with tf1.variable_scope("nope_att"):
         return _self_attention(x, context, None)
 
@@ -251,7 +278,7 @@ def nope_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def local_nope_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """`local_att` without rotation."""
+    """Sliding-window self-attention without rotary positions."""
     with tf1.variable_scope("local_nope_att"):
         return _self_attention(x, context, None, is_local=True)
 
@@ -259,7 +286,11 @@ def local_nope_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def compressed_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Attention to the means of complete runs of `compression_factor` positions, and a zero key."""
+    """Self-attention to keys and values that are averaged over `compression_factor` positions.
+
+    Only complete runs of positions count. A key of zeros is added, so that the first queries have
+    something to attend to.
+    """
     refuse_in_exact_mode(x.graph, "compressed_att", "pools packed rows in another order")
     config, max_length = context.hparams[AttentionConfig], context.hparams[BatchConfig].max_length
     if max_length % config.compression_factor:
@@ -269,7 +300,8 @@ def compressed_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
         )
     with tf1.variable_scope("compressed_att"):
         projections, runs = Projections(context), Runs(context.tokens, config.compression_factor)
-        # Projection and mean commute. In this order, decoding can use the ordinary cache.
+        # Averaging after the projection gives the same result as averaging before it, and lets
+        # decoding use the ordinary KV cache.
         q, gate, memory = _queries_and_memory(x, projections, context, context.rotary)
         conditions = ops.Conditions(
             query_segment=context.tokens.segment,
@@ -285,6 +317,7 @@ def compressed_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def enc_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
+    """Cross-attention from the decoder to the encoder's output."""
     with tf1.variable_scope("enc_att"):
         projections = Projections(context, across=True)
 

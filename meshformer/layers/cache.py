@@ -1,4 +1,4 @@
-"""What decoding remembers from one token to the next. It is split as the model is."""
+"""The cache in which layers keep tensors between decoding steps. It is split like the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,20 +14,22 @@ from meshformer.ops.variables import variable_info, zeros_variable
 from meshformer.program import CacheShape, Role
 from meshformer.program.program import RECURRENT_ENTRY
 
-# The dimension that a step has in the place of the length.
+# In a decoding step, this dimension takes the place of `length`.
 STEP_DIM = "step"
 
 
 @dataclass
 class CacheEntries:
-    """The variables of one cache, which a pass over a prompt records for every other step."""
+    """The variables of one cache. The pass over a prompt records them for the other steps."""
 
     shape: CacheShape
     batch: list[mtf.Dimension]
     recorded: dict[str, tuple[Dims, tf.DType, Blocks | None]] = field(default_factory=dict)
-    # The entries that steps change, each with the axis of its length. A recurrent state has none.
+    # The entries that steps write to, each with the index of its length axis. That is None for a
+    # recurrent state.
     length_axes: dict[str, int | None] = field(default_factory=dict)
-    # Whether steps alone can read a prompt: layers take several positions, and none uses `once`.
+    # Whether decoding steps can read a prompt in parts, with no separate pass over it. For that,
+    # every layer must handle several positions in a step, and none may use `Cache.once`.
     reads_in_parts: bool = True
 
     def variable(self, mesh: mtf.Mesh, name: str) -> mtf.Tensor:
@@ -68,7 +70,7 @@ class Cache:
         graph_state(mesh.graph).is_decoding = True
 
     def remember(self, name: str, x: mtf.Tensor, any_step: bool = False) -> None:
-        """Stores `x` at its positions."""
+        """Stores `x` under `name`, at the positions of the current tokens."""
         entries, name = self._entries, self._scoped(name)
         entries.reads_in_parts &= any_step
         if (stored := self._stored.get(name)) is x:
@@ -90,7 +92,10 @@ class Cache:
         state.write(variable, ops.transpose(x, dims), self.position, self._slot)
 
     def extend(self, name: str, x: mtf.Tensor, any_step: bool = False) -> mtf.Tensor:
-        """Stores `x`, and gives the whole entry. Positions after a row's own hold stale values."""
+        """Stores `x` under `name`, and returns all that is stored there, for every position.
+
+        Positions after a row's current token hold stale values, so the layer must mask them.
+        """
         self.remember(name, x, any_step)
         if self.position is None:
             return x
@@ -98,9 +103,10 @@ class Cache:
         return state.Rows(variable, self.position, self._slot).output
 
     def earlier(self, name: str, by: int = 1) -> mtf.Tensor | None:
-        """In a step, what is stored `by` positions before each of its own, or else zeros.
+        """Returns, for each token of a step, what is stored `by` positions before it.
 
-        The pass over a prompt has nothing before it, and gets None.
+        The result is zero where that position lies before the start of the text. In the pass over a
+        prompt, it is None.
         """
         if self.position is None:
             return None
@@ -109,14 +115,17 @@ class Cache:
         return state.read(variable, axis, self.position - by, self._slot)
 
     def previous(self, name: str) -> mtf.Tensor | None:
-        """What is stored just before a step's first position, without the dimension `step`."""
+        """Returns what is stored just before a step's first token, without the dimension `step`.
+
+        In the pass over a prompt, the result is None.
+        """
         if (x := self.earlier(name)) is None:
             return None
         step = x.shape.get_dim_by_name(STEP_DIM)
         return ops.unstack(ops.transpose(x, [step, *(x.shape - step)]))[0]
 
     def keep(self, name: str, x: mtf.Tensor) -> None:
-        """Stores a recurrent state: one for each row, which replaces the one before it.
+        """Stores a recurrent state for each row under `name`, in place of the previous state.
 
         `x` has the batch's dimensions and no length. It must be the state after the row's last
         token for which `context.tokens.real` is 1, or what `recall` gave if there is none. A step
@@ -138,9 +147,9 @@ class Cache:
         state.fill(variable, ops.transpose(x, dims), self._slot)
 
     def recall(self, name: str) -> mtf.Tensor | None:
-        """In a step, the state that `keep` stored last, or zeros for a row whose text begins now.
+        """Returns the state that `keep` stored last, or zeros for a row whose text starts now.
 
-        The pass over a prompt has nothing before it, and gets None.
+        In the pass over a prompt, the result is None.
         """
         if self.position is None:
             return None
@@ -148,7 +157,11 @@ class Cache:
         return state.recall(variable, self.position, self._slot)
 
     def once(self, names: list[str], make: Callable[[], list[mtf.Tensor]]) -> list[mtf.Tensor]:
-        """Tensors that do not change from step to step, such as the encoder's keys."""
+        """Caches tensors that are the same in every step, such as the encoder's keys.
+
+        The pass over a prompt calls `make` and stores its results under `names`. Steps read them
+        back.
+        """
         names = [self._scoped(name) for name in names]
         self._entries.reads_in_parts = False
         if self.position is not None:
@@ -161,6 +174,7 @@ class Cache:
         return tensors
 
     def _record(self, name: str, x: mtf.Tensor, dims: Dims) -> None:
+        """Declares an entry of the shape `dims`, and fills it with `x`."""
         batch, loop = self._entries.batch, graph_state(x.graph).loop
         has_rows = x.shape.dimension_names[: len(batch)] == [dim.name for dim in batch]
         dims = [*batch, *dims[len(batch) :]] if has_rows else dims

@@ -1,6 +1,7 @@
-"""Calls a layer, and names it if it takes or gives the wrong things.
+"""Calls a layer, and checks its signature and its result.
 
-Such a mistake would otherwise fail later, in our code, with no line of the layer in the traceback.
+Without the check, such a mistake would fail later in our own code, and the traceback would show no
+line of the layer.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""What a layer may know: the hparams, the named dimensions, and the tokens it works on."""
+"""The `Context` that every layer gets: the hparams, the named dimensions and the tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -23,12 +23,12 @@ from meshformer.ops.base import Dims
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# By `id`, since a layer may be any callable, hashable or not.
+# Layers are keyed by `id`, since a layer may be any callable, even an unhashable one.
 _REPEATABLE_LAYERS: dict[int, Callable[..., Any]] = {}
 
 
 def repeatable(layer: Function) -> Function:
-    """Marks a layer that computes the same at any depth, so that one loop can run all its uses."""
+    """Marks a layer whose code does not depend on its depth, so that a loop can repeat it."""
     _REPEATABLE_LAYERS[id(layer)] = layer
     return layer
 
@@ -39,14 +39,15 @@ def is_repeatable(layer: Callable[..., Any]) -> bool:
 
 @dataclass(frozen=True)
 class WholeBlock:
-    """A layer that is a whole block: its result replaces `x`, and it brings its own norms.
+    """A layer that applies its own norms and residual connections. Its result replaces `x`.
 
-    `prepare` runs once for the stack, on its input, and may fill `context.shared`.
+    `prepare` is called once for the whole stack, with the stack's input, and may fill
+    `context.shared`.
     """
 
     run: Callable[[mtf.Tensor, "Context"], mtf.Tensor]
     prepare: Callable[[mtf.Tensor, "Context"], None]
-    # Whether it leaves tensors in `context.shared` for later layers, which no loop can do.
+    # Whether it leaves tensors in `context.shared` for later layers. It then cannot be in a loop.
     shares: bool = False
 
     def __call__(self, x: mtf.Tensor, context: "Context") -> mtf.Tensor:
@@ -54,7 +55,7 @@ class WholeBlock:
 
 
 class Mean(NamedTuple):
-    """A metric as two scalars, so that batches of unequal size add up correctly."""
+    """A metric as a total and a count, so that batches of unequal size add up correctly."""
 
     total: mtf.Tensor
     count: mtf.Tensor
@@ -62,6 +63,8 @@ class Mean(NamedTuple):
 
 @dataclass(frozen=True)
 class Dimensions:
+    """The model's standard dimensions. `memory_heads` counts the heads of keys and values."""
+
     batch: list[mtf.Dimension]
     d_model: mtf.Dimension
     d_ff: mtf.Dimension
@@ -86,12 +89,17 @@ class Dimensions:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A stack's input. Tensors are [batch..., length]; unpacked, `position` is just [length].
+    """The tokens that a stack of layers works on.
 
-    `real` is 1.0 for a token and 0.0 for padding. `segment` numbers the examples of a packed row.
-    `key_segment` is what attention compares it with, or, unpacked, 1 where a key may be seen.
-    `text_length` counts the tokens of each token's example. Only models with LongRoPE have it.
-    `shared_prompt` is [batch..., group, slice] where `program.shared_prompts` made the batch.
+    The tensors are [batch..., length], except that `position` may be just [length] if the rows are
+    not packed. `real` is 1.0 for a token and 0.0 for padding.
+
+    `segment` numbers the examples of a packed row, and a query sees the keys whose `key_segment`
+    equals its own `segment`. In rows that are not packed, `segment` is None, and `key_segment` is 1
+    for the keys that may be seen.
+
+    `text_length` is the number of tokens in each token's example. Only models with LongRoPE have
+    it. `shared_prompt` is [batch..., group, slice], in a batch that `program.shared_prompts` made.
     """
 
     ids: mtf.Tensor
@@ -102,7 +110,7 @@ class Tokens:
     type_ids: mtf.Tensor | None = None
     text_length: mtf.Tensor | None = None
     shared_prompt: mtf.Tensor | None = None
-    # With it, each query's place among the keys, which begin with the whole prompt.
+    # With a `shared_prompt`, each query's index among the keys, which start with the whole prompt.
     query_position: mtf.Tensor | None = None
 
 
@@ -121,7 +129,8 @@ class Context:
     causal: bool
     training: bool
     noise: Noise
-    # The encoder's result and key segments, for `enc_att`. In a decoding step they are cached.
+    # The encoder's output and its `key_segment`, for `enc_att`. A decoding step has None here, and
+    # reads the cache instead.
     memory: tuple[mtf.Tensor, mtf.Tensor] | None = None
     cache: Cache | None = None
     # What `add_loss` and `add_metric` have collected.
@@ -133,7 +142,7 @@ class Context:
     local_rotary: list[mtf.Tensor] | None = None
     # Tensors that a `WholeBlock` has prepared, or has left for later layers.
     shared: dict[str, Any] = field(default_factory=dict)
-    # The number of ids that the stack's tokens may have.
+    # The size of the vocabulary of this stack's tokens.
     vocab_size: int = 0
 
     @property
@@ -146,11 +155,14 @@ class Context:
 
     @property
     def step_position(self) -> mtf.Tensor | None:
-        """In a decoding step, the position of each token, or -1 where there is none."""
+        """The position of each token of a decoding step, or -1 where the step has no token.
+
+        It is None in any other pass, including the one over the prompt.
+        """
         return self.cache.position if self.cache else None
 
     def mapped(self, part: Callable[[mtf.Tensor], mtf.Tensor]) -> "Context":
-        """For the rows that `part` takes from a tensor, with no losses or metrics so far."""
+        """Returns a context for the rows that `part` selects, with no losses or metrics yet."""
 
         def parts(nest: Any) -> Any:
             return tf.nest.map_structure(lambda x: x and part(x), nest)
@@ -200,9 +212,9 @@ class Context:
         return Adapter(name, config, dropout) if name in config.adapted_projections() else None
 
     def dropout(self, x: mtf.Tensor, hparam: str = "layer_prepostprocess_dropout") -> mtf.Tensor:
-        """Drops from [batch..., length, width] in training, at the rate that `hparam` names.
+        """Applies dropout to [batch..., length, width] in training, at the rate in `hparam`.
 
-        It may be a user's own hparam, if `<hparam>_broadcast_dims` exists too.
+        `hparam` may name one of your own hparams, if you also define `<hparam>_broadcast_dims`.
         """
         holder = self.hparams[DropoutConfig] if hparam in DropoutConfig.declared else self.hparams
         rate, broadcast_dims = getattr(holder, hparam), getattr(holder, f"{hparam}_broadcast_dims")
@@ -232,21 +244,22 @@ class Context:
         self.metrics[name] = mean
 
     def shift(self, name: str, x: mtf.Tensor, by: int = 1) -> mtf.Tensor:
-        """Gives each token the `x` of the token `by` places earlier in its example, or zeros.
+        """Returns, for each token, the `x` of the token `by` places earlier in its example.
 
-        Decoding keeps `x` in the cache under `name`, which several shifts of it may share.
+        The result is zero where there is no such token. Decoding keeps `x` in the cache under
+        `name`, and several shifts of the same `x` may use the same name.
         """
         if by < 1:
             raise MeshformerError(f"shift looks back, so `by` must be at least 1, and is {by}.")
         return mixing.shift(name, x, by, self.tokens.position, self.tokens.segment, self.cache)
 
     def carry(self, name: str, x: mtf.Tensor, decay: mtf.Tensor | float = 1.0) -> mtf.Tensor:
-        """The state `h[t] = decay[t] * h[t - 1] + x[t]`, which starts from zero in each example.
+        """Computes `h[t] = decay[t] * h[t - 1] + x[t]`, starting from zero in each example.
 
         `decay` may have any of the dimensions of `x`. Decoding keeps the state under `name`.
         """
         return mixing.carry(name, x, decay, self.tokens.position, self.tokens.segment, self.cache)
 
     def once(self, names: list[str], make: Callable[[], list[mtf.Tensor]]) -> list[mtf.Tensor]:
-        """`make()`, which decoding runs for the prompt and then remembers."""
+        """Returns `make()`. Decoding computes it once for the prompt, and caches it as `names`."""
         return self.cache.once(names, make) if self.cache else make()

@@ -1,4 +1,4 @@
-"""Gated DeltaNet: linear attention, whose state of a fixed size learns by the delta rule."""
+"""Gated DeltaNet: linear attention with a state of fixed size, which the delta rule updates."""
 
 import math
 from collections.abc import Sequence
@@ -21,26 +21,27 @@ from meshformer.ops.graph import refuse_in_exact_mode
 from meshformer.ops.variables import mark_matrix
 from meshformer.program.initializers import Constant
 
-# What the length is called where a device needs all of it.
+# No layout splits this dimension, so renaming the length to it gathers whole rows on each device.
 _WHOLE_LENGTH = "delta_length"
 _UNIT_NORM_EPSILON = 1e-6
-# For about how many tokens the first and the last head remember, at the start of training.
+# At initialization, the first and the last head remember for about this many tokens.
 _MEMORY_SPANS = 8, 512
 
 
 class _Rows:
-    """Whole rows of tokens. If the length is split, they are gathered from the devices."""
+    """The operations that need whole rows of tokens, even where a layout splits the length."""
 
     def __init__(self, context: Context) -> None:
         tokens, self._context = context.tokens, context
         self._length = tokens.ids.shape[-1]
-        # 1.0 for the tokens that change the state, or None if all do.
+        # This is 1.0 for the tokens that change the state, or None if all tokens do.
         self.active: mtf.Tensor | None = None
         if context.cache:
             self.active = tokens.real
         elif tokens.key_segment:
             self.active = mtf.cast(mtf.greater(tokens.key_segment, 0), tf.float32)
-        # In packed rows: 1.0 where a document begins, and the number of each token's document.
+        # For packed rows, `_starts` is 1.0 where a document begins, and `_documents` numbers each
+        # token's document.
         self._starts = self._documents = None
         if tokens.segment:
             segment = self.gathered(tokens.segment)
@@ -54,21 +55,22 @@ class _Rows:
         return mtf.rename_dimension(x, _WHOLE_LENGTH, self._length.name)
 
     def masked(self, x: mtf.Tensor) -> mtf.Tensor:
-        """With zeros for the tokens that are not active."""
+        """Zeroes `x` at the tokens that must not change the state."""
         return _times(x, self.active) if self.active else x
 
     def restarting(self, log_decay: mtf.Tensor) -> mtf.Tensor:
-        """The first token of each document forgets the whole state."""
+        """Changes the decay so that the first token of each document forgets the whole state."""
         if not self._starts:
             return log_decay
         return _times(log_decay, 1 - self._starts) + self._starts * FORGET
 
     def convolved(self, x: mtf.Tensor, name: str) -> mtf.Tensor:
-        """The gathered `x` after its short convolution and the activation."""
+        """Gathers `x`, and applies the short causal convolution and the swish activation."""
         context, batch = self._context, self._context.dims.batch
         taps = mtf.Dimension("delta_taps", context.hparams[DeltaNetConfig].delta_net_conv_size)
         channels, x, before = x.shape.dims[len(batch) + 1 :], self.gathered(x), None
-        # As a scale, it is no matrix for Muon, and it is never quantized.
+        # The name ends in "scale" so that Muon does not treat it as a matrix, and NF4 does not
+        # quantize it.
         kernel = normal_weight(x.mesh, f"{name}_conv_scale", [taps, *channels], taps.size**-0.5)
         if (cache := context.cache) and self.active:
             before, earlier = cache.recall(name), mtf.Dimension("delta_earlier", taps.size - 1)
@@ -97,14 +99,14 @@ def _project(x: mtf.Tensor, name: str, reduced: Dims, new: Dims, context: Contex
 
 
 def _with_length(x: mtf.Tensor, length: float) -> mtf.Tensor:
-    """Scales each vector of the last dimension to that Euclidean length."""
+    """Scales each vector along the last dimension to the Euclidean norm `length`."""
     dim = x.shape[-1]
     scale = mtf.constant(x.mesh, length * dim.size**-0.5, [dim])
     return ops.rms_norm(x, scale, _UNIT_NORM_EPSILON / dim.size)
 
 
 def _log_decay(x: mtf.Tensor, heads: Sequence[mtf.Dimension]) -> mtf.Tensor:
-    """`-exp(log_scale) * softplus(x + bias)`, in float32."""
+    """Returns the log of the state's decay, `-exp(log_scale) * softplus(x + bias)`, in float32."""
     spans = np.geomspace(*_MEMORY_SPANS, heads[0].size)
     bias = weight(
         x.mesh, "decay_bias", heads, Constant(tuple(np.log(np.expm1(1 / spans)).tolist()))
@@ -116,7 +118,7 @@ def _log_decay(x: mtf.Tensor, heads: Sequence[mtf.Dimension]) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def delta_net(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Gated DeltaNet, as in Qwen3.5. It reads left to right in an encoder too."""
+    """Gated DeltaNet, as in Qwen3.5. It reads from left to right, even in an encoder."""
     refuse_in_exact_mode(x.graph, "delta_net", "trains in chunks, and decodes token by token")
     config, d_model, cache = context.hparams[DeltaNetConfig], context.dims.d_model, context.cache
     key_heads, value_heads = config.delta_net_key_heads, config.delta_net_value_heads
@@ -126,7 +128,8 @@ def delta_net(x: mtf.Tensor, context: Context) -> mtf.Tensor:
         )
     if (chunk_size := config.delta_net_chunk_size).bit_count() != 1:
         raise MeshformerError(f"delta_net_chunk_size must be a power of two, and is {chunk_size}.")
-    # A key head and its group of value heads always lie on one device.
+    # Layouts split only `heads`, so a key head and its group of value heads are always on one
+    # device.
     heads = mtf.Dimension("heads", key_heads)
     gates = [heads, mtf.Dimension("delta_group", value_heads // key_heads)]
     keys = [heads, mtf.Dimension("delta_key", config.delta_net_key_size)]
@@ -150,7 +153,8 @@ def delta_net(x: mtf.Tensor, context: Context) -> mtf.Tensor:
         if cache:
             cache.keep("state", state)
         scale = weight(x.mesh, "norm_scale", values[-1:], Constant(1.0))
-        # Before its norm, the output is so small that its gradient would overflow float16.
+        # The norm comes before the cast: the raw output is so small that its gradient would
+        # overflow float16.
         y = ops.rms_norm(y, scale, context.hparams[TransformerConfig].norm_epsilon)
         y = ops.activate("swish", z, rows.scattered(ops.cast(y, z.dtype)))
         return _project(y, "out", values, [d_model], context)

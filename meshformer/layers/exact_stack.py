@@ -1,7 +1,7 @@
-"""In exact mode, what the layers of a stack share is summed over them in fixed point.
+"""Exact mode's sums over the layers of a stack, which are taken in fixed point.
 
-That is the gradient of each tensor that all layers read, such as the encoder's result, and the
-losses and metrics that they add. See `ops.fixed_point` for the reason.
+These sums are the gradient of each tensor that all layers read, such as the encoder's output, and
+the losses and metrics that the layers add. `ops.fixed_point` explains why.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from meshformer.layers.context import Context, Mean
 from meshformer.ops.fixed_point import from_words, read_with_words, to_words
 from meshformer.ops.graph import graph_state
 
-# The fields of a `Context` that hold tensors which weights may have made.
+# The fields of a `Context` whose tensors may depend on weights, and so may have a gradient.
 _SHARED_FIELDS = "memory", "relative_bias", "shared"
 
 
@@ -24,7 +24,7 @@ def _shared(context: Context) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def summing_over_layers(context: Context) -> Iterator[Context]:
-    """Yields the context for the layers of a stack, and then adds up what they have collected."""
+    """Yields the context for a stack's layers, and then converts their sums back to floats."""
     if not graph_state(context.mesh.graph).exact:
         yield context
         return
@@ -37,7 +37,7 @@ def summing_over_layers(context: Context) -> Iterator[Context]:
 
 
 def share_with_layers(context: Context) -> None:
-    """Prepares the shared tensors that are new, before a layer or a loop reads them."""
+    """Gives each new shared tensor a fixed-point form, before a layer or a loop reads it."""
     state = graph_state(context.mesh.graph)
     for x in tf.nest.flatten(_shared(context)) if state.exact else ():
         if isinstance(x, mtf.Tensor) and x.dtype.is_floating and x not in state.words:
@@ -46,7 +46,10 @@ def share_with_layers(context: Context) -> None:
 
 @contextlib.contextmanager
 def one_layer(context: Context) -> Iterator[Context]:
-    """Yields the context for one layer, within `summing_over_layers`."""
+    """Yields the context for one layer, and then adds its losses and metrics in fixed point.
+
+    Use it inside `summing_over_layers`.
+    """
     state = graph_state(context.mesh.graph)
     if not state.exact:
         yield context

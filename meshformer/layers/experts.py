@@ -27,9 +27,9 @@ def _activation(context: Context) -> Activation:
 
 
 def _output_bias(routing: Routing, name: str, context: Context) -> mtf.Tensor:
-    """For each token, the sum of its experts' last biases, each times its gate.
+    """Returns, for each token, the gate-weighted sum of its chosen experts' output biases.
 
-    Every device holds those of all the experts, so no token has to travel for this.
+    Every device holds the biases of all experts, so this needs no exchange of tokens.
     """
     experts = mtf.Dimension("expert_unsplit", mtf.Shape(list(routing.experts)).size)
     bias = weight(context.mesh, f"{name}/bias", [experts, context.dims.d_model], Constant(0.0))
@@ -46,7 +46,7 @@ def _output_bias(routing: Routing, name: str, context: Context) -> mtf.Tensor:
 def routed_experts(
     x: mtf.Tensor, routing: Routing, context: Context, name: str = "x"
 ) -> mtf.Tensor:
-    """For each token, the sum of its chosen experts' results, each times its gate."""
+    """Returns, for each token, the gate-weighted sum of its chosen experts' outputs."""
     config, model = context.hparams[ExpertsConfig], context.hparams[TransformerConfig]
     mesh, experts, d_model = x.mesh, routing.experts, context.dims.d_model
     hidden = mtf.Dimension("expert_hidden", config.moe_hidden_size)
@@ -66,7 +66,8 @@ def routed_experts(
         ups.append(projection("0_linear", "expert_wi_linear", d_model, hidden))
     down, activation = projection("1", "expert_wo", hidden, d_model), _activation(context)
     inputs = x, routing.gates, routing.choices
-    # Only the dropless operation has biases and adapters. It passes over a dropped choice too.
+    # Only the dropless operation supports biases and adapters. It skips dropped choices, so it also
+    # serves layers that have a capacity.
     is_plain = len(parts_of([down, *ups])) == 1 + len(ups)
     if graph_state(x.graph).exact:
         y = apply_exact_experts(*inputs, ups, down, activation)
@@ -81,7 +82,7 @@ def routed_experts(
 
 
 def shared_experts(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Every token goes through all of them, so they are one wide network."""
+    """Applies the experts that every token goes through, as one wide feed-forward network."""
     config, model = context.hparams[ExpertsConfig], context.hparams[TransformerConfig]
     d_model, width = context.dims.d_model, config.moe_shared_hidden_size or config.moe_hidden_size
     hidden = mtf.Dimension("expert_hidden", config.moe_shared_experts * width)
@@ -97,7 +98,8 @@ def shared_experts(x: mtf.Tensor, context: Context) -> mtf.Tensor:
         parts = [project(x, d_model, hidden, name) for name in names]
         y = ops.activate(GATES.get(model.activation, model.activation), *parts)
         if config.moe_shared_gate:
-            # Before the last product, whose all-reduce can then be joined with the other experts'.
+            # Gating before the last product lets its all-reduce merge with that of the routed
+            # experts.
             logit = project(x, d_model, mtf.Dimension("shared_gate", 1), "shared_gate")
             y *= mtf.sigmoid(mtf.reduce_sum(logit, reduced_dim=logit.shape[-1]))
         return project(y, hidden, d_model, "wo")
@@ -113,7 +115,7 @@ def _with_shared(y: mtf.Tensor, x: mtf.Tensor, context: Context) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def moe(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Each token goes through those of `moe_num_experts` that a router chooses."""
+    """A mixture of `moe_num_experts` experts, among which a router chooses for each token."""
     return _with_shared(routed_experts(x, route(x, context), context), x, context)
 
 
@@ -121,6 +123,10 @@ def moe(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 @LAYERS.register
 @repeatable
 def hmoe(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """One router chooses among `moe_expert_x` teams, and each team's among its `moe_expert_y`."""
+    """A hierarchical mixture of experts, with two levels of routing.
+
+    One router chooses among `moe_expert_x` teams. Each team has a router of its own, which chooses
+    among the team's `moe_expert_y` experts.
+    """
     y = routed_experts(x, route_in_two_levels(x, context), context, "expert")
     return _with_shared(y, x, context)

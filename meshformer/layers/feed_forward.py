@@ -12,7 +12,7 @@ GATES = {"swiglu": "swish", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 @LAYERS.register
 @repeatable
 def drd(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """[batch..., length, d_model] to the same, through d_ff: "dense, relu, dense"."""
+    """The feed-forward layer ("dense, relu, dense"), from d_model to d_ff and back."""
     activation = context.hparams[TransformerConfig].activation
     d_model, d_ff = context.dims.d_model, context.dims.d_ff
 

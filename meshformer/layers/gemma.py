@@ -1,11 +1,12 @@
 """Gemma 4's blocks.
 
-Each is one layer, because its parts do not fit `x + layer(norm(x))`: the router reads the residual
-stream itself, and a scalar multiplies that stream at the block's end.
+A whole block is one layer here, because its parts do not fit `x + layer(norm(x))`: the router reads
+the residual stream itself, and a scalar multiplies that stream at the end of the block.
 
-`gemma_local` attends within a window, and `gemma_global` to the whole text. With the ending
-`_store` a block also offers its keys and values to later ones. With `_reuse` it has none of its
-own, and takes those that the last block of its reach stored.
+A block's *reach* is `local` or `global`: `gemma_local` attends within a sliding window, and
+`gemma_global` to the whole text. A block whose name ends in `_store` also leaves its keys and
+values for later blocks. One that ends in `_reuse` computes none, and reads those that the last
+block of the same reach stored.
 """
 
 import dataclasses
@@ -39,6 +40,7 @@ def _with_dims(context: Context, **dims: mtf.Dimension) -> Context:
 
 
 def _with_global_heads(context: Context) -> Context:
+    """Returns the context with the `d_kv` and the memory heads of the global blocks."""
     config, dims = context.hparams[GemmaConfig], context.dims
     memory_heads = dims.memory_heads
     if count := config.gemma_global_memory_heads:
@@ -53,7 +55,7 @@ def _with_global_heads(context: Context) -> Context:
 
 
 def _prepare(x: mtf.Tensor, context: Context) -> None:
-    """Makes what all blocks read: the global rotation, and the inputs of their own embeddings."""
+    """Puts the global rotary tables and the per-layer embeddings' inputs in `context.shared`."""
     if context.rotary:
         share = context.hparams[PositionsConfig].partial_rotary_factor
         rotated = rotated_part(_with_global_heads(context).dims.d_kv, share)
@@ -110,6 +112,7 @@ def _feed_forward(x: mtf.Tensor, context: Context, sharing: str) -> mtf.Tensor:
 
 
 def _embedded_tokens(width: mtf.Dimension, context: Context) -> mtf.Tensor:
+    """Looks the tokens up in this block's own embedding table."""
     rows = context.hparams[GemmaConfig].gemma_embedding_rows or context.vocab_size
     if rows < context.vocab_size:
         raise MeshformerError(
@@ -123,7 +126,10 @@ def _embedded_tokens(width: mtf.Dimension, context: Context) -> mtf.Tensor:
 
 
 def _own_embedding(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """A gated unit, whose linear half comes from the token alone and not from the stream."""
+    """Computes the block's per-layer embedding, which is a gated linear unit.
+
+    The gate reads the residual stream `x`. The linear half depends only on the token.
+    """
     (first, scale), d_model = context.shared["per_layer"], context.dims.d_model
     width, activation = scale.shape[0], context.hparams[TransformerConfig].activation
     looked_up = _embedded_tokens(width, context)
@@ -151,7 +157,7 @@ def _block(x: mtf.Tensor, context: Context, reach: str, sharing: str) -> mtf.Ten
         x = plus(x, _feed_forward(x, context, sharing), "post_feed_forward")
     if "per_layer" in context.shared:
         x = plus(x, _own_embedding(x, context), "post_per_layer")
-    # As in transformers, it is stored with the model and never trained.
+    # As in transformers, this scalar is stored with the model and never trained.
     scale = weight(x.mesh, "stream_scale", [mtf.Dimension("stream_scale", 1)], Constant(1.0))
     return x * ops.cast(ops.unstack(mtf.stop_gradient(scale))[0], x.dtype)
 

@@ -1,8 +1,8 @@
 """Multi-head latent attention, as in DeepSeek-V2 and V3.
 
-Each token is projected to a narrow latent, and every head's key and value are linear functions of
-that. A key also has a part that carries the position, which all heads share. Decoding caches only
-the latent and that part.
+Each token is projected to a narrow latent vector, and every head's key and value are linear
+functions of that vector. A key also has a rotary part, which carries the position and is shared by
+all heads. Decoding caches only the latent and the rotary part.
 """
 
 import math
@@ -44,7 +44,7 @@ def _as_one_head(x: mtf.Tensor) -> mtf.Tensor:
 
 
 class _LatentAttention:
-    """One layer's dimensions and steps. Its matrices are those of DeepSeek's files, each whole."""
+    """One latent attention layer. Each weight is one whole matrix of DeepSeek's checkpoints."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._config = context, context.hparams[LatentAttentionConfig]
@@ -57,7 +57,8 @@ class _LatentAttention:
         self._latent = mtf.Dimension("kv_latent", config.latent_kv_rank)
         self._d_rope = mtf.Dimension("d_rope", config.latent_rope_dim)
         self._d_value = mtf.Dimension("d_value", config.latent_value_dim)
-        # The widths of a head's query or key, of what kv_b makes for a head, and of the cache.
+        # These are the widths of a head's query or key, of a head's output of kv_b, and of a cache
+        # entry.
         self._d_key = mtf.Dimension("d_key", self._d_kv.size + self._d_rope.size)
         self._d_expanded = mtf.Dimension("d_expanded", self._d_kv.size + self._d_value.size)
         self._d_cached = mtf.Dimension("d_cached", self._latent.size + self._d_rope.size)
@@ -67,7 +68,8 @@ class _LatentAttention:
         if positions.position_encoding == "rotary":
             self._rotary, scaling = rotation(context, self._d_rope), positions.rope_scaling
             if mscale := scaling.get("mscale_all_dim"):
-                # YaRN sharpens the scores, and the tables reach only the entries that rotate.
+                # YaRN scales the whole score, and the rotary tables would scale only the rotated
+                # entries.
                 self._scale *= (1 + 0.1 * mscale * math.log(max(scaling["factor"], 1))) ** 2
 
     def __call__(self, x: mtf.Tensor) -> mtf.Tensor:
@@ -85,7 +87,7 @@ class _LatentAttention:
         if cached is None or context.step_position is None:
             y = self._attend_expanded(q, q_rope, latent, k_rope)
         elif graph_state(x.graph).exact:
-            # The absorbed products would round in another way than training does.
+            # The absorbed form would round differently from training.
             (*batch, _, length, width), parts = cached.shape.dims, [self._latent, self._d_rope]
             entries = mtf.reshape(cached, [*batch, length, width])
             y = self._attend_expanded(q, q_rope, *cut(entries, parts))
@@ -95,7 +97,7 @@ class _LatentAttention:
         return self._dense(_heads_first(y), "o", reduced, [d_model], biased="o")
 
     def _queries(self, x: mtf.Tensor) -> mtf.Tensor:
-        """Gives [batch..., heads, length, d_key], not yet rotated."""
+        """Returns the queries as [batch..., heads, length, d_key], before their rotation."""
         d_model, new = self._context.dims.d_model, [self._heads, self._d_key]
         if not self._config.latent_q_rank:
             return _heads_first(self._dense(x, "q", [d_model], new))
@@ -106,7 +108,7 @@ class _LatentAttention:
     def _attend_expanded(
         self, q: mtf.Tensor, q_rope: mtf.Tensor, latent: mtf.Tensor, k_rope: mtf.Tensor
     ) -> mtf.Tensor:
-        """Makes each head's keys and values, which is cheapest where every token is a query."""
+        """Attends to each head's full keys and values: the cheaper form for a whole text."""
         expanded = self._dense(latent, "kv_b", [self._latent], [self._heads, self._d_expanded])
         k, v = cut(_heads_first(expanded), [self._d_kv, self._d_value])
         k_rope = ops.repeat_heads(_as_one_head(k_rope), self._heads)
@@ -114,7 +116,7 @@ class _LatentAttention:
         return self._attend(q, [k, v])
 
     def _attend_absorbed(self, q: mtf.Tensor, q_rope: mtf.Tensor, cached: mtf.Tensor) -> mtf.Tensor:
-        """Attends to the cache as it is, so that a step's products do not grow with the history.
+        """Attends to the cached latents directly, so that a step need not expand them all again.
 
         With keys `K c` and values `V c` of a latent `c`, a score `q · K c` is `(q K) · c`, and a
         weighted sum of values is `V` times the weighted sum of the latents.
@@ -151,7 +153,7 @@ class _LatentAttention:
     def _rotated(self, x: mtf.Tensor) -> mtf.Tensor:
         if not self._rotary:
             return x
-        # Queries and keys are reordered alike, so their products need no way back.
+        # Queries and keys are reordered alike, so the scores do not change and nothing is put back.
         x = deinterleave(x) if self._config.latent_rope_interleaved else x
         return ops.rotate(x, *self._rotary)
 
@@ -160,7 +162,7 @@ class _LatentAttention:
         return ops.rms_norm(x, scale, self._config.latent_norm_epsilon)
 
     def _kernel(self, name: str, reduced: Dims, new: Dims) -> mtf.Tensor:
-        """The heads come first, so that each head's matrix lies in one piece."""
+        """Creates a kernel. Output heads come first, so that each head's matrix is contiguous."""
         dims = [*new, *reduced] if self._heads in new else [*reduced, *new]
         deviation = mtf.Shape(list(reduced)).size ** -0.5
         kernel = self._context.weight(f"{name}/kernel", dims, deviation)
@@ -169,7 +171,11 @@ class _LatentAttention:
     def _dense(
         self, x: mtf.Tensor, name: str, reduced: Dims, new: Dims, biased: str = ""
     ) -> mtf.Tensor:
-        """A projection, with a bias if `attention_bias` has the letter `biased`."""
+        """Applies the projection `name`, which replaces the dimensions `reduced` by `new`.
+
+        If `biased` is a letter, there is a bias under `use_bias`, or if `attention_bias` has that
+        letter.
+        """
         hparams, bias = self._context.hparams, None
         letters = hparams[AttentionConfig].attention_bias.replace("none", "")
         if biased and (hparams[TransformerConfig].use_bias or biased in letters):

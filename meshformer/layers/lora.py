@@ -1,4 +1,4 @@
-"""Low-rank adapters."""
+"""Low-rank adapters (LoRA)."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,10 @@ from meshformer.program.initializers import Constant
 
 
 def with_token_rows(table: mtf.Tensor, name: str, size: int, config: LoraConfig) -> mtf.Tensor:
-    """The frozen table `name` of `size` tokens, plus a trained row for each of `lora_tokens`."""
+    """Adds a trained row to the frozen embedding `table` for each id in `lora_tokens`.
+
+    `name` is the table's name, and `size` is the size of the vocabulary.
+    """
     ids = config.lora_tokens
     if not (config.lora_rank and ids):
         return table
@@ -32,7 +35,7 @@ def with_token_rows(table: mtf.Tensor, name: str, size: int, config: LoraConfig)
 
 @dataclass(frozen=True)
 class Adapter:
-    """The adapter of the projection `name`. `dropout` takes its input and the rate."""
+    """The LoRA adapter of the projection `name`. It calls `dropout(x, rate)` on its input."""
 
     name: str
     config: LoraConfig
@@ -45,9 +48,9 @@ class Adapter:
     def matrices(
         self, mesh: mtf.Mesh, reduced: Dims, new: Dims, stack: Dims = ()
     ) -> tuple[mtf.Tensor, mtf.Tensor]:
-        """Its float32 weights: A is [*stack, rank, *reduced], and B is [*stack, *new, rank]."""
+        """Creates the float32 weights A, [*stack, rank, *reduced], and B, [*stack, *new, rank]."""
         rank = mtf.Dimension("lora_rank", self.config.lora_rank)
-        # The deviation of peft's uniform draw.
+        # This is the standard deviation of peft's uniform initializer.
         deviation = (3 * math.prod(dim.size for dim in reduced)) ** -0.5
         name = f"{self.config.first_matrix(self.name)}_lora_a"
         a = normal_weight(mesh, name, [*stack, rank, *reduced], deviation, truncated=True)
@@ -55,9 +58,10 @@ class Adapter:
         return mark_matrix(a, [rank], reduced), mark_matrix(b, new, [rank])
 
     def add_to(self, y: mtf.Tensor, x: mtf.Tensor, reduced: Dims) -> mtf.Tensor:
-        """Adds the adapter's term to `y`, which the projection made by summing `x` over `reduced`.
+        """Adds the adapter's term to `y`, which is the projection of `x` over `reduced`.
 
-        The adapter is never added to the frozen matrix, whose gradient would then be needed.
+        The adapter is never merged into the frozen matrix, since backpropagation would then compute
+        a gradient of that matrix's full size.
         """
         rows = [dim for dim in x.shape if dim not in reduced]
         a, b = self.matrices(x.mesh, reduced, [dim for dim in y.shape if dim not in rows])

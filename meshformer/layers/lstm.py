@@ -15,12 +15,12 @@ from meshformer.ops.variables import mark_matrix, zeros_variable
 from meshformer.program import Role
 from meshformer.program.initializers import Constant
 
-# Keras's `unit_forget_bias`.
+# The forget gate's bias starts at 1, as with Keras's `unit_forget_bias`.
 _OPEN_FORGET_GATE = Constant((0.0, 1.0, 0.0, 0.0))
 
 
 def _last_state(states: tf.Tensor) -> tf.Tensor:
-    # A float16 step that overflowed is skipped, and must not spoil those that follow.
+    # A float16 step that overflows is skipped, and its state must not spoil the following steps.
     return tf.where(tf.math.is_finite(states[..., -1, :]), states[..., -1, :], 0.0)
 
 
@@ -33,11 +33,14 @@ def run_lstm(
     name: str = "lstm",
     cache: Cache | None = None,
 ) -> mtf.Tensor:
-    """[batch..., length, width] to [batch..., length, new], as Keras's `LSTM` with all outputs.
+    """Runs an LSTM over the length, like Keras's `LSTM` with `return_sequences=True`.
 
-    Where `real` [batch..., length] is 0, the state and the output before it are kept. The state
-    restarts where `segment` changes. With `stateful`, each row begins where that row of the last
-    batch ended. The recurrence is never split: devices that share a row all compute it.
+    `x` is [batch..., length, width], and the result is [batch..., length, new]. `real` and
+    `segment` are [batch..., length]. Where `real` is 0, the previous state and output carry over.
+    Where `segment` changes, the state restarts from zero. With `stateful`, each row starts from the
+    state in which that row of the previous batch ended.
+
+    The recurrence is never split: all devices that share a row compute it.
     """
     if stateful and segment is not None:
         raise MeshformerError(
@@ -69,7 +72,10 @@ def run_lstm(
 @LAYERS.register
 @repeatable
 def lstm(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Reads left to right in an encoder too. Decoding starts from zeros, stateful or not."""
+    """An LSTM layer, which reads from left to right even in an encoder.
+
+    Decoding starts from a state of zeros, even if the model is `stateful`.
+    """
     tokens = context.tokens
     stateful = context.hparams[TransformerConfig].stateful and not is_decoding(x.mesh)
     real = None if context.cache else tokens.real

@@ -1,4 +1,4 @@
-"""Two ways for a layer to see earlier positions, which are right in any pass and on any mesh.
+"""Two ways for a layer to read earlier positions, in training or decoding and on any mesh.
 
 Both restart with each example of a packed row, work where the length is split, and use the cache
 when decoding. `Context.shift` and `Context.carry` call them.
@@ -11,7 +11,7 @@ from meshformer.ops.graph import refuse_in_exact_mode
 
 
 def _moved(x: mtf.Tensor, by: int, length: mtf.Dimension) -> mtf.Tensor:
-    """`x` moved `by` places to the right, with zeros before it."""
+    """Shifts `x` by `by` positions to the right, and fills the start with zeros."""
     return mtf.shift(x, by, length, wrap=False) if by < length.size else mtf.zeros_like(x)
 
 
@@ -23,7 +23,7 @@ def _has_earlier(position: mtf.Tensor, segment: mtf.Tensor | None, by: int) -> m
     """Whether the token `by` places before each one belongs to the same example."""
     if segment is None:
         return mtf.greater_equal(position, by)
-    # The segment 0 is padding, and a move brings in zeros.
+    # The shift fills with zeros, so 1 is added to tell those from segment 0, which is padding.
     return mtf.equal(_moved(segment + 1, by, segment.shape[-1]), segment + 1)
 
 
@@ -35,6 +35,7 @@ def shift(
     segment: mtf.Tensor | None,
     cache: Cache | None,
 ) -> mtf.Tensor:
+    """Implements `Context.shift`."""
     if cache:
         cache.remember(name, x, any_step=True)
         if (earlier := cache.earlier(name, by)) is not None:
@@ -51,7 +52,11 @@ def carry(
     segment: mtf.Tensor | None,
     cache: Cache | None,
 ) -> mtf.Tensor:
-    """The recurrence is linear, so doubling the reach takes log2(length) shifts and no loop."""
+    """Implements `Context.carry`.
+
+    The recurrence is linear, so it is a parallel scan: log2(length) shifts, each twice as far as
+    the one before.
+    """
     refuse_in_exact_mode(x.graph, f"context.carry({name!r})", "adds in another order when decoding")
     length, state = position.shape[-1], ops.cast(x, tf.float32)
     keeps = mtf.cast(_has_earlier(position, segment, 1), tf.float32)

@@ -13,7 +13,11 @@ from meshformer.program.hashing import salt
 
 
 class Noise:
-    """Seeds of [batch...]: `row_seeds` differ from row to row, `step_seeds` from step to step."""
+    """The seeds of a pass's random draws, such as its dropout masks.
+
+    Both tensors are [batch...] and change with each step. `row_seeds` differ from row to row, and
+    `step_seeds` are the same in all rows.
+    """
 
     def __init__(self, row_seeds: mtf.Tensor, step_seeds: mtf.Tensor) -> None:
         self.row_seeds = row_seeds
@@ -21,16 +25,17 @@ class Noise:
         self._draws: collections.Counter[str] = collections.Counter()
 
     def mapped(self, part: Callable[[mtf.Tensor], mtf.Tensor]) -> "Noise":
-        """For some of the rows. It goes on with the same count of draws."""
+        """Returns the seeds of the rows that `part` selects. The count of draws stays shared."""
         noise = copy.copy(self)
         noise.row_seeds, noise.step_seeds = part(self.row_seeds), part(self.step_seeds)
         return noise
 
     def seeds(self, shared: set[str]) -> mtf.Tensor:
+        """Returns the seeds for a mask that is broadcast along the dimensions `shared`."""
         return self.step_seeds if "batch" in shared else self.row_seeds
 
     def salt(self) -> Salt:
-        """A number for the next draw, from its variable scope and how many came before it there."""
+        """Returns a hash of the next draw's variable scope and its number in that scope."""
         scope = tf1.get_variable_scope().name
         self._draws[scope] += 1
         name, loop = f"{scope}#{self._draws[scope]}", graph_state(self.row_seeds.graph).loop
@@ -38,9 +43,9 @@ class Noise:
 
 
 def shared_dims(dropout: str, broadcast_dims: str, names: Sequence[str]) -> set[str]:
-    """The dimensions among `names` that share one mask of the hparam `dropout`.
+    """Returns the dimensions along which the mask of the hparam `dropout` is broadcast.
 
-    `broadcast_dims` lists them, by name or by number.
+    `broadcast_dims` lists them, by name or by their index in `names`.
     """
     by_number = {str(i - back): name for i, name in enumerate(names) for back in (0, len(names))}
     shared = {by_number.get(item, item) for item in re.findall(r"[^;,\s]+", broadcast_dims)}

@@ -1,14 +1,15 @@
-"""The pooled memory of `compressed_att`."""
+"""Averages keys and values over runs of positions, for `compressed_att`."""
 
 from meshformer.compat import mtf, tf
 from meshformer.layers.context import Tokens
 
 
 class Runs:
-    """Runs of `size` positions, counted from the start of each example.
+    """Divides each example into runs of `size` positions, counted from the example's start.
 
-    In a packed row they lie anywhere, but their ends are at least `size` apart. So key i is the run
-    that ends in the row's i-th stretch of `size` positions, if one does.
+    A row is also divided into *stretches* of `size` positions, counted from the row's start. In a
+    packed row a run may lie anywhere, but the ends of two runs are at least `size` apart. So at
+    most one run ends in the i-th stretch, and that run becomes key i.
     """
 
     def __init__(self, tokens: Tokens, size: int) -> None:
@@ -20,6 +21,7 @@ class Runs:
             )
 
     def _stretches(self, x: mtf.Tensor, axis: int) -> mtf.Tensor:
+        """Pads the length axis `axis`, and reshapes it to [stretches, size]."""
         dims, size = x.shape.dims, self._run.size
         length = dims[axis]
         if missing := -length.size % size:
@@ -29,14 +31,14 @@ class Runs:
         return mtf.reshape(x, [*dims[:at], keys, self._run, *dims[at + 1 :]])
 
     def means(self, x: mtf.Tensor) -> mtf.Tensor:
-        """[batch..., heads, length, d_kv] to the same with a key for each stretch."""
+        """Averages [batch..., heads, length, d_kv] over each run, to one entry for each stretch."""
         if self._ends is not None:
             earlier = (mtf.shift(x, i, x.shape[-2], wrap=False) for i in range(1, self._run.size))
             x = mtf.multiply(sum(earlier, x), mtf.cast(self._ends, x.dtype), output_shape=x.shape)
         return mtf.reduce_mean(self._stretches(x, -2), reduced_dim=self._run)
 
     def key_segment(self) -> mtf.Tensor | None:
-        """That of each run's last token."""
+        """Returns the segment of each pooled key, which is that of its run's last token."""
         segment = self._tokens.key_segment
         if segment is None:
             return None
@@ -45,7 +47,11 @@ class Runs:
         return mtf.reduce_sum(self._stretches(segment * self._ends, -1), reduced_dim=self._run)
 
     def query_position(self) -> mtf.Tensor | None:
-        """Attention puts a key at the end of its stretch, so an example's queries move as far."""
+        """Returns the queries' positions for the causal mask, or None if rows are not packed.
+
+        Attention takes a key to be at the end of its stretch, which may be later than the end of
+        its run. The queries of that example are moved forward by the same distance.
+        """
         if self._ends is None:
             return None
         position = self._tokens.position

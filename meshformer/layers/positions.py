@@ -13,9 +13,10 @@ from meshformer.layers.rotary import rotary_tables
 
 
 def relative_buckets(buckets: int, reach: int, causal: bool) -> NDArray[np.int32]:
-    """The bucket of each key-minus-query distance from -reach to reach.
+    """Returns T5's bucket for each key-minus-query distance from -reach to reach.
 
-    Half of a direction's buckets hold one distance each, and the rest grow logarithmically.
+    In each direction, half of the buckets hold one distance each. The others divide the remaining
+    distances on a logarithmic scale.
     """
     distance = np.arange(-reach, reach + 1)
     if causal:
@@ -30,7 +31,8 @@ def relative_buckets(buckets: int, reach: int, causal: bool) -> NDArray[np.int32
             f"{counted(exact, 'distance')} that have a bucket each. Raise it, or lower "
             "relative_attention_num_buckets."
         )
-    # In float32, as in T5: a distance on the edge of two buckets must land where it did there.
+    # This is float32 as in T5, so that a distance on the edge between two buckets rounds the same
+    # way.
     growth = np.log(np.maximum(size, 1).astype(np.float32) / exact) / np.float32(
         np.log(reach / exact)
     )
@@ -39,7 +41,7 @@ def relative_buckets(buckets: int, reach: int, causal: bool) -> NDArray[np.int32
 
 
 def rotated_part(d_kv: mtf.Dimension, share: float) -> mtf.Dimension:
-    """The entries of a head that `partial_rotary_factor` rotates."""
+    """Returns the dimension of a head's rotated entries. `share` is `partial_rotary_factor`."""
     width = int(d_kv.size * share)
     if share == 1 and width % 2:
         raise MeshformerError(f"rotary positions need an even d_kv, and it is {width}.")
@@ -52,7 +54,7 @@ def rotated_part(d_kv: mtf.Dimension, share: float) -> mtf.Dimension:
 
 
 def rotation(context: Context, width: mtf.Dimension) -> list[mtf.Tensor]:
-    """The tables for `ops.rotate` that `rope_theta` and `rope_scaling` give for this `width`."""
+    """Returns the tables for `ops.rotate` of this `width`, by `rope_theta` and `rope_scaling`."""
     config, tokens = context.hparams[PositionsConfig], context.tokens
     return rotary_tables(
         tokens.position, width, config.rope_theta, config.rope_scaling, tokens.text_length
@@ -60,6 +62,7 @@ def rotation(context: Context, width: mtf.Dimension) -> list[mtf.Tensor]:
 
 
 def prepare_positions(context: Context) -> None:
+    """Puts the rotary tables or the relative bias in the context, for all layers of a stack."""
     config, dims = context.hparams[PositionsConfig], context.dims
     if config.position_encoding == "rotary":
         rotated = rotated_part(dims.d_kv, config.partial_rotary_factor)

@@ -17,7 +17,7 @@ def linear(
     bias: mtf.Tensor | None = None,
     adapter: Adapter | None = None,
 ) -> mtf.Tensor:
-    """`x @ kernel + bias`, summed over the dimensions `reduced` and computed in the type of `x`.
+    """Computes `x @ kernel + bias` in the type of `x`, summing over the dimensions `reduced`.
 
     The result has the other dimensions of `x`, followed by the other dimensions of `kernel`.
     """
@@ -48,7 +48,11 @@ def dense(
     deviation: float = 0.0,
     adapter: Adapter | None = None,
 ) -> mtf.Tensor:
-    """A `linear` layer that makes its weights. It replaces `reduced` by `new`, which comes last."""
+    """Applies a linear layer with weights of its own, which replaces `reduced` by `new`.
+
+    `new` is the last dimension of the result. The kernel starts normal with the standard deviation
+    `deviation`, or, if that is 0, truncated normal with a deviation of 1 / sqrt(fan-in).
+    """
     kernel = weights.kernel(x.mesh, name, [reduced, new], deviation)
     bias = weights.weight(x.mesh, f"{name}/bias", [new], Constant(0.0)) if use_bias else None
     return linear(x, kernel, [reduced], bias, adapter)

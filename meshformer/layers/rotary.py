@@ -1,4 +1,4 @@
-"""The frequencies of rotary positions, and the ways to stretch them to a longer context."""
+"""The frequencies of rotary positions (RoPE), and their scaling for a longer context."""
 
 import math
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ def _ramp(x: float, start: float, end: float) -> float:
 
 
 def _yarn_shares(d_kv: int, theta: float, scaling: Mapping[str, Any]) -> list[float]:
+    """Returns how much of YaRN's slowing applies to each frequency, from 0 to 1."""
+
     def pair_that_turns(times: float) -> float:
         return d_kv / 2 * math.log(scaling[ORIGINAL_CONTEXT] / (2 * math.pi * times), theta)
 
@@ -54,10 +56,11 @@ def _longrope(
 def frequencies(
     d_kv: int, theta: float, scaling: Mapping[str, Any], is_long: bool = False
 ) -> tuple[list[float], float]:
-    """The angle per position of each pair of entries, and a factor for queries and keys alike.
+    """Returns each pair of entries' angle per position, and a factor for queries and keys.
 
-    Most types slow a frequency by some share of `factor`: the slow ones fully, the fast ones not.
-    `proportional` stops the slow ones. LongRoPE lists its factors, for short texts and long ones.
+    `linear` scaling divides all frequencies by `factor`. `llama3` and `yarn` divide the low ones,
+    leave the high ones, and interpolate between. `proportional` sets the lowest to zero. `longrope`
+    lists a divisor for each frequency, and `is_long` chooses the list for long texts.
     """
     check_scaling(scaling)
     plain, kind = [theta ** (-i / d_kv) for i in range(0, d_kv, 2)], scaling.get("rope_type")
@@ -83,9 +86,10 @@ def rotary_tables(
     scaling: dict[str, Any] | None = None,
     text_length: mtf.Tensor | None = None,
 ) -> list[mtf.Tensor]:
-    """The cosines and signed sines by which `ops.rotate` turns entry i with i + d_kv / 2.
+    """Returns the cosines and signed sines with which `ops.rotate` rotates a head.
 
-    LongRoPE needs the `text_length` of `Tokens`.
+    Entry i is paired with entry i + d_kv / 2. Only LongRoPE needs `text_length`, which is that of
+    `Tokens`.
     """
     scaling = scaling or {}
     speeds, amplitude = frequencies(d_kv.size, theta, scaling)

@@ -18,14 +18,16 @@ from meshformer.ops.choosing import ChoiceRule
 from meshformer.ops.routing import BiasedLoads
 from meshformer.program.initializers import Constant
 
-# As in Tensor2Tensor: two levels of rounding down would otherwise leave small groups nothing.
+# As in Tensor2Tensor. Without it, rounding down at two levels could give the experts of a small
+# group no capacity.
 SMALLEST_HMOE_CAPACITY = 4
 
 
 class Routing(NamedTuple):
-    """Where the tokens go. `gates` and `choices` are [batch..., length, choice...].
+    """A router's decisions. `gates` and `choices` are [batch..., length, choice...].
 
-    A choice counts through the dimensions `experts`, and is -1 if it was dropped.
+    A choice is a flat index into the dimensions `experts`, or -1 if it was dropped. `groups` is
+    None in decoding, where no token is dropped for lack of capacity.
     """
 
     gates: mtf.Tensor
@@ -35,7 +37,11 @@ class Routing(NamedTuple):
 
 
 class _Level(NamedTuple):
-    """One router's result. Choices are experts' numbers, or -1; `admitted` is after the drops."""
+    """The result of one level of routing.
+
+    `wanted` and `admitted` hold experts' indexes, or -1 for no choice. `admitted` also has -1 where
+    the expert was full.
+    """
 
     gates: mtf.Tensor
     wanted: mtf.Tensor
@@ -47,14 +53,17 @@ def _capacity(tokens: int, factor: float, experts: int, least: int) -> int:
 
 
 def _groups(context: Context, experts: int, least: int = 1) -> ops.Groups | None:
-    """They follow from `max_length`, and not from the length that a batch is padded to."""
+    """Returns the groups of tokens that compete for the experts' capacity, or None in decoding.
+
+    They depend on `max_length`, and not on the length to which this batch is padded.
+    """
     if is_decoding(context.mesh):
         return None
     config, batch = context.hparams[ExpertsConfig], context.hparams[BatchConfig]
     microbatches = context.hparams[MeshConfig].num_microbatches
     size, stride = config.moe_group_size, batch.max_length
     size = size if config.moe_padding_takes_capacity else min(size, stride)
-    # Outside training a row may be longer.
+    # Outside training, a row may be longer than max_length.
     stride = max(stride, context.tokens.real.shape[-1].size)
     if not config.moe_padding_takes_capacity:
         stride = size * math.ceil(stride / size)
@@ -69,18 +78,23 @@ def _groups(context: Context, experts: int, least: int = 1) -> ops.Groups | None
         config.moe_capacity_factor_train if context.training else config.moe_capacity_factor_eval
     )
     if config.moe_dropless:
-        # A dropless layer has groups for its balance loss alone.
+        # A dropless layer needs groups only for its balance loss, so every token fits.
         factor = experts
     return ops.Groups(size, stride, _capacity(size, factor, experts, least))
 
 
 def _competing(context: Context) -> mtf.Tensor:
+    """Returns a mask of the tokens that take up capacity, which may include the padding."""
     config, real = context.hparams[ExpertsConfig], context.tokens.real
     return mtf.ones_like(real) if config.moe_padding_takes_capacity else real
 
 
 def _standing(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """1 for a choice that stands and 0 for one that does not, by the policy for second choices."""
+    """Returns a factor for each gate: 1 to keep the choice, and 0 to withdraw it.
+
+    The first choice is always kept. `moe_second_policy_train` or `moe_second_policy_eval` decides
+    on the others.
+    """
     config = context.hparams[ExpertsConfig]
     if context.training:
         policy, threshold = config.moe_second_policy_train, config.moe_second_threshold_train
@@ -93,7 +107,7 @@ def _standing(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
 
     def standing(gates: tf.Tensor, noise: tf.Tensor | None = None) -> tf.Tensor:
         if policy == "random":
-            # Outside training a choice counts by its chance, so that results repeat.
+            # Outside training the factor is the probability itself, so that results are repeatable.
             chance = tf.minimum(gates / threshold, 1.0)
             second = chance if noise is None else to_float32(noise < chance)
         elif policy == "threshold":
@@ -119,7 +133,8 @@ def _rule(config: ExpertsConfig, experts: int) -> ChoiceRule:
             f"{counted(count, 'expert')}, and there {agreeing(groups, 'is', 'are')} "
             f"{counted(groups, 'group')} of {experts // groups}."
         )
-    # By default a lone gate stays as it is: at 1 it would give the router no gradient.
+    # By default a single gate is not normalized: it would always be 1, and the router would get no
+    # gradient.
     normalizes = {"several": count > 1, "always": True, "never": False}[config.moe_normalize_gates]
     return ChoiceRule(count, config.moe_scores == "sigmoid", normalizes, groups, top_groups)
 
@@ -132,7 +147,10 @@ def _level(
     scales: mtf.Tensor | None = None,
     bias: mtf.Tensor | None = None,
 ) -> _Level:
-    """Chooses among the last dimension of `logits`; with `outer`, within each of its choices."""
+    """Chooses experts along the last dimension of `logits`, and adds the balance loss.
+
+    With `outer`, this is the second level, which chooses within each team that `outer` chose.
+    """
     config, experts = context.hparams[ExpertsConfig], [logits.shape[-1]]
     width, choice = experts[0].size, "inner_choice" if outer else "choice"
     probabilities, gates, choices = ops.choose(logits, choice, _rule(config, width), scales, bias)
@@ -163,9 +181,9 @@ def _level(
 
 
 def _report(level: _Level, experts: int, context: Context) -> mtf.Tensor:
-    """Reports each expert's share of the real tokens' choices, and the share that found no place.
+    """Adds the metrics of routing, and returns how often real tokens chose each expert.
 
-    Gives the experts' loads, which are the numbers of those choices.
+    The metrics are each expert's share of those choices, and the share that was dropped.
     """
 
     def tally(wanted: tf.Tensor, admitted: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
@@ -174,7 +192,7 @@ def _report(level: _Level, experts: int, context: Context) -> mtf.Tensor:
         totals = [tf.reduce_sum(made * tf.cast(admitted < 0, tf.int32)), tf.reduce_sum(made)]
         return tf.concat([tf.math.unsorted_segment_sum(made, wanted, experts), totals], 0)
 
-    # One vector, so that a split batch costs one all-reduce.
+    # All counts are in one vector, so that a split batch costs one all-reduce.
     inputs = [level.wanted, level.admitted, context.tokens.real]
     counts = ops.count(tally, inputs, [mtf.Dimension("expert_unsplit", experts + 2)])
     loads, dropped, made = ops.split(counts, [experts, None, None])
@@ -185,7 +203,7 @@ def _report(level: _Level, experts: int, context: Context) -> mtf.Tensor:
 
 
 def _router(x: mtf.Tensor, name: str, dims: Dims, context: Context) -> mtf.Tensor:
-    """Always in float32: rounding would change which expert comes first."""
+    """Computes a router's logits in float32, since rounding could change the experts' order."""
     *stacked, experts = dims
     d_model, deviation = context.dims.d_model, context.hparams[TransformerConfig].initializer_range
     weights = kernel(x.mesh, name, [*stacked, d_model, experts], deviation)
@@ -208,7 +226,7 @@ def route(x: mtf.Tensor, context: Context, scales_experts: bool = False) -> Rout
     dims = [mtf.Dimension("expert_unsplit", count := config.moe_num_experts)]
     groups, logits = _groups(context, count), _router(x, "dense", dims, context)
     scales = weight(x.mesh, "expert_scale", dims, Constant(1.0)) if scales_experts else None
-    # A weight, though it has no gradient, so that it is frozen, copied and exported as one.
+    # The bias has no gradient. It is a weight so that it is frozen, copied and exported like one.
     is_biased = config.moe_scores == "sigmoid"
     bias = weight(x.mesh, "choice_bias", dims, Constant(0.0)) if is_biased else None
     level = _level(logits, context, groups, scales=scales, bias=bias)
@@ -220,7 +238,7 @@ def route(x: mtf.Tensor, context: Context, scales_experts: bool = False) -> Rout
 
 
 def route_normalized(x: mtf.Tensor, context: Context) -> Routing:
-    """Gemma 4's router, which reads the residual stream through an RMS norm of its own."""
+    """Routes as Gemma 4 does, whose router applies its own RMS norm to the residual stream."""
     d_model, epsilon = context.dims.d_model, context.hparams[TransformerConfig].norm_epsilon
     scale = weight(x.mesh, "router_scale", [d_model], Constant(1.0))
     x = ops.rms_norm(ops.cast(x, tf.float32), scale, epsilon) * d_model.size**-0.5
@@ -228,7 +246,7 @@ def route_normalized(x: mtf.Tensor, context: Context) -> Routing:
 
 
 def route_in_two_levels(x: mtf.Tensor, context: Context) -> Routing:
-    """One router chooses among `moe_expert_x` teams, and each team's among its `moe_expert_y`."""
+    """Chooses among `moe_expert_x` teams, and then among each team's `moe_expert_y` experts."""
     config = context.hparams[ExpertsConfig]
     teams, members = config.moe_expert_x, config.moe_expert_y
     if config.moe_scores != "softmax" or config.moe_expert_groups > 1:
@@ -241,7 +259,7 @@ def route_in_two_levels(x: mtf.Tensor, context: Context) -> Routing:
     groups = _groups(context, teams, SMALLEST_HMOE_CAPACITY)
     outer = _level(_router(x, "dense", [team], context), context, groups)
 
-    # Both levels are routed where the token is, so it travels only if it has a place.
+    # Both levels are routed on the token's own device, so it is sent only to experts that admit it.
     def one_hot(choices: tf.Tensor) -> tf.Tensor:
         return tf.one_hot(choices, teams)
 

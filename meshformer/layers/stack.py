@@ -20,20 +20,20 @@ from meshformer.ops.recompute import recomputable
 from meshformer.ops.variables import marking_matrices
 from meshformer.program.initializers import Constant
 
-# A layer's `norm_scale`, `norm_bias`, `post_norm_scale` and `post_norm_bias`, as far as it has
-# them; or those of several layers, stacked.
+# Whichever of `norm_scale`, `norm_bias`, `post_norm_scale` and `post_norm_bias` a layer has. For a
+# loop, each tensor stacks those of all its layers.
 Norms = dict[str, mtf.Tensor]
 
 
 @LAYERS.register
 @repeatable
 def none(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """Holds a place in the list of layers, and adds nothing."""
+    """A layer that adds nothing, as a placeholder in the list of layers."""
     return mtf.zeros_like(x)
 
 
 class Repeats(NamedTuple):
-    """Equal `blocks` of `period` layers each, from the layer `start` on."""
+    """A run of `blocks` equal blocks of `period` layers each, which begins at layer `start`."""
 
     start: int
     period: int
@@ -41,7 +41,7 @@ class Repeats(NamedTuple):
 
 
 def longest_repeats(layers: Sequence[Layer]) -> Repeats | None:
-    """The run of equal blocks that, as a loop, leaves the fewest layers to compile."""
+    """Finds the run of equal blocks that, as a loop, leaves the fewest layers to compile."""
     best, saved = None, 0
     for period in range(1, len(layers) // 2 + 1):
         if len(layers) - period <= saved:
@@ -57,12 +57,13 @@ def longest_repeats(layers: Sequence[Layer]) -> Repeats | None:
 
 
 def equal_groups(layers: Sequence[Layer]) -> list[int]:
-    """The numbers of equal groups that the layers can be cut into."""
+    """Returns every number of identical groups into which the layers can be divided."""
     layers, counts = list(layers), range(1, len(layers) + 1)
     return [n for n in counts if layers == layers[: len(layers) // n] * n]
 
 
 def _pipeline(layer_types: list[str], stages: int, rounds: int) -> Repeats:
+    """Returns the blocks of a pipeline, or raises if the layers cannot form equal stages."""
     layers, wanted = [LAYERS.get(name) for name in layer_types], stages * rounds
     for name, layer in zip(layer_types, layers, strict=True):
         if isinstance(layer, WholeBlock) and layer.shares:
@@ -92,6 +93,7 @@ def _pipeline(layer_types: list[str], stages: int, rounds: int) -> Repeats:
 
 
 def _loop_of(layer_types: list[str], state: GraphState) -> Repeats | None:
+    """Returns the layers that run as a loop or a pipeline, or None if all are unrolled."""
     if state.stages > 1 and layer_types:
         return _pipeline(layer_types, state.stages, state.rounds)
     if state.loops_from > len(layer_types):
@@ -145,14 +147,16 @@ def _residual(
 
 
 def _parts(stacked: Norms, cut: Callable[[mtf.Tensor], list[mtf.Tensor]]) -> list[Norms]:
+    """Cuts each stacked tensor with `cut`, and returns the norms of each part."""
     parts = zip(*map(cut, stacked.values()), strict=True)
     return [dict(zip(stacked, part, strict=True)) for part in parts]
 
 
 def _norm_weights(name: str, sizes: list[int | None], context: Context) -> list[Norms]:
-    """The norms' weights of a whole stack. They are one variable, cut into parts of `sizes`.
+    """Creates the norm weights of a whole stack, and returns those of each of its parts.
 
-    None is one layer's norm, and a part of the size 0 has none.
+    All scales are one variable, and so are all biases. A size of None is a single layer's norm, a
+    number is that many norms stacked for a loop, and 0 is a part without norms.
     """
     if not (held := [size for size in sizes if size != 0]):
         return [{} for _ in sizes]
@@ -173,6 +177,7 @@ def _has_norms(layer: Layer) -> bool:
 def _loop(
     x: mtf.Tensor, blocks: Blocks, layers: Sequence[Layer], norms: Norms, context: Context
 ) -> mtf.Tensor:
+    """Runs `blocks` as a loop whose body is `layers`, and collects their losses and metrics."""
     loop = LayerLoop(blocks, x.mesh)
     inner = context.mapped(loop.microbatch)
 
@@ -195,18 +200,22 @@ def _loop(
 
 
 def layer_stack(x: mtf.Tensor, layer_types: list[str], context: Context) -> mtf.Tensor:
-    """`x += layer(norm(x))` for each layer, and one more norm at the end.
+    """Applies the layers that `layer_types` names, with their norms and residual connections.
 
-    With `norm_position=post` it is `x = norm(x + layer(x))`, and the one more norm comes first.
-    With `output` it is `x += norm(layer(x))`, and `sandwich` has a norm on both sides of the layer.
-    A `WholeBlock` gets neither a norm nor a sum.
+    With `norm_position=pre` each layer computes `x += layer(norm(x))`. With `output` it computes `x
+    += norm(layer(x))`, and `sandwich` has a norm on both sides of the layer. In these cases one
+    more norm follows the last layer. With `post` each layer computes `x = norm(x + layer(x))`, and
+    the extra norm comes before the first layer.
+
+    A `WholeBlock` gets neither a norm nor a residual connection from the stack.
     """
     mesh, position = context.mesh, context.hparams[TransformerConfig].norm_position
     layers = [LAYERS.get(layer_type) for layer_type in layer_types]
     scopes = [f"{layer_type}_{index}" for index, layer_type in enumerate(layer_types)]
-    # How many layers each part of the stack has: None for one, or those of the loop.
+    # A part of the stack is a single layer or the loop. Its size is None, or the loop's number of
+    # layers.
     sizes: list[int | None] = [None] * len(layers)
-    # How many norms each part has, in the same way.
+    # The number of norms in each part, as `_norm_weights` takes it.
     rows: list[int | None] = [None if _has_norms(layer) else 0 for layer in layers]
     state = graph_state(mesh.graph)
     if repeats := _loop_of(layer_types, state):

@@ -1,4 +1,4 @@
-"""Weights that start the same on any mesh."""
+"""Creates weights, whose initial values are the same on any mesh."""
 
 import math
 import re
@@ -11,14 +11,14 @@ from meshformer.ops.graph import graph_state
 from meshformer.ops.quantized import quantized_weight
 from meshformer.program.initializers import Initializer, Normal
 
-# Part of the name of each weight that belongs to one of a stack's layers.
+# This matches the name of any weight that belongs to a layer of a stack.
 _IN_A_LAYER = re.compile(r"/(encoder|decoder)/\w+_\d+/")
 
 
 def _is_projection(name: str, dims: Dims) -> bool:
-    """Whether a weight holds matrices of a block's linear layers, which is what QLoRA quantizes.
+    """Whether a weight holds the matrices of a linear layer in a stack, which QLoRA quantizes.
 
-    Those are all of a layer's weights but its vectors, tables, adapters and routers.
+    These are all of a layer's weights except its vectors, embeddings, adapters and routers.
     """
     if len(dims) < 2 or name.endswith(("scale", "bias", "embedding")) or is_adapter(name):
         return False
@@ -27,7 +27,7 @@ def _is_projection(name: str, dims: Dims) -> bool:
 
 
 def weight(mesh: mtf.Mesh, name: str, dims: Dims, initializer: Initializer) -> mtf.Tensor:
-    """A trainable float32 variable in the current variable scope."""
+    """Creates a trainable float32 variable in the current variable scope."""
     return mtf.get_variable(mesh, name, mtf.Shape(list(dims)), tf.float32, initializer=initializer)
 
 
@@ -38,7 +38,11 @@ def normal_weight(
     deviation: float | tuple[float, ...],
     truncated: bool = False,
 ) -> mtf.Tensor:
-    """A weight that starts normal. It is float32 to its user, however `frozen_dtype` holds it."""
+    """Creates a weight drawn from a normal distribution, and returns it as float32.
+
+    `deviation` is the standard deviation. A tuple gives one for each entry of the first dimension.
+    The result is float32 even if `frozen_dtype` stores the weight in another type.
+    """
     key = f"{tf1.get_variable_scope().name}/{name}"
     initializer, state = Normal(key, deviation, truncated), graph_state(mesh.graph)
     if state.quantizes and state.is_frozen(key) and _is_projection(key, dims):
@@ -49,8 +53,10 @@ def normal_weight(
 
 
 def kernel(mesh: mtf.Mesh, name: str, dims: Dims, deviation: float = 0.0) -> mtf.Tensor:
-    """`name/kernel`, a stack of matrices. Without a `deviation`, it starts truncated normal,
-    scaled by its fan-in."""
+    """Creates the weight `name/kernel`, whose last two dimensions are a matrix's input and output.
+
+    If `deviation` is 0, it starts truncated normal with a deviation of 1 / sqrt(fan-in).
+    """
     spread = deviation or 1 / math.sqrt(dims[-2].size)
     with tf1.variable_scope(name):
         return normal_weight(mesh, "kernel", dims, spread, truncated=not deviation)

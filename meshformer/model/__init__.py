@@ -1,1 +1,1 @@
-"""A model's weights on a mesh, and the programs that run on them. It knows no optimizer."""
+"""A model's weights on a mesh, and the programs that run on them. The optimizer lives elsewhere."""

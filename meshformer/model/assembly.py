@@ -1,4 +1,4 @@
-"""Puts a model together from a back end and a source of programs."""
+"""Assembles a `Model` from a back end and a compiler, a program cache or stored programs."""
 
 import dataclasses
 from typing import TYPE_CHECKING
@@ -38,7 +38,7 @@ def require_xla(hparams: HParams) -> None:
 
 
 def target_for(hparams: HParams, target: Target) -> Target:
-    """A back end's target, in exact mode if the hparams ask for that."""
+    """Returns the back end's `target`, switched to exact mode if the hparams ask for it."""
     exact = hparams[MeshConfig].exact
     if exact and target.platform == "tpu":
         raise MeshformerError("exact=true sums in float64, which a TPU lacks. Set exact=false.")
@@ -66,7 +66,8 @@ def _compiled_here(
     model_class, config = model_class_of(model), hparams[MeshConfig]
     backend = open_backend(config.mesh_shape, _mesh_impl(config), seed, config.deterministic)
     if backend.target.mesh_impl == "xla":
-        # No earlier: CUDA reads which GPUs are this worker's as soon as anything looks for one.
+        # This must follow `open_backend`, which chooses this worker's GPUs: CUDA reads that choice
+        # only once, when anything first looks for a GPU.
         hide_gpus()
     if config.layout == AUTO_LAYOUT:
         layout = backend.cluster.exchange(planning.choose_layout(hparams, model_class))[0]
@@ -76,7 +77,10 @@ def _compiled_here(
 
 
 def _may_only_predict(hparams: HParams, model: "type[MtfModel] | str") -> bool:
-    """Whether XLA may run a model, and its programs be cached. Neither is sure of a user's code."""
+    """Whether the model can be opened for prediction alone, on XLA and with cached programs.
+
+    A user's own code rules that out: it might not run on XLA, and the cache would miss its changes.
+    """
     config = hparams[MeshConfig]
     is_ours = model in BUILT_IN_MODELS and not user_entries(hparams, str(model))
     is_xla = config.mesh_impl == "auto" or resolve_mesh_impl(config.mesh_impl) == "xla"
@@ -86,7 +90,7 @@ def _may_only_predict(hparams: HParams, model: "type[MtfModel] | str") -> bool:
 def _for_predicting(
     hparams: HParams, model: str, seed: int, published_dtype: str
 ) -> tuple[ProgramSource, Backend]:
-    """The XLA mesh decodes faster than TensorFlow's on a CPU too."""
+    """Opens cached programs on the XLA mesh, which decodes faster than TensorFlow even on a CPU."""
     config = hparams[MeshConfig]
     backend = open_backend(config.mesh_shape, "xla", seed, config.deterministic)
     backend.expect_decoding()
@@ -112,10 +116,13 @@ def open_model(
     pads_batches: bool = False,
     published_dtype: str | None = None,
 ) -> Model:
-    """Resolves `layout=auto` in `hparams`. With `precompiled`, TensorFlow is not loaded.
+    """Returns a `Model` on the devices that the hparams describe.
 
-    `published_dtype` is the type of the matrices that will be loaded. If it is given, the model
-    is one that cannot train, wherever that predicts faster.
+    It resolves `layout=auto` in `hparams`. With `precompiled`, TensorFlow is not loaded.
+
+    `published_dtype` is the type of the pretrained matrices that will be loaded. Giving it asks for
+    a model that only predicts, which is faster. A model that cannot be opened that way can still
+    train, as its attribute `trains` shows.
     """
     hparams[ScheduleConfig].note_given_rate()
     learning_rate(hparams, 0)

@@ -1,4 +1,4 @@
-"""Programs and the description of their model as JSON, for the two places that keep them."""
+"""Converts programs and variables to and from JSON, for the program cache and stored programs."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ def problem_document(hparams: HParams) -> Document | None:
 
 
 def is_recipe(initializer: Initializer) -> bool:
-    """Whether a document can describe an initializer, which it cannot for another library's."""
+    """Whether an initializer can be stored as JSON. One from another library cannot."""
     return type(initializer) in _INITIALIZERS.values()
 
 
@@ -47,7 +47,7 @@ def variables_document(variables: Mapping[str, VariableSpec]) -> Document:
 def variables_from(
     document: Document, mesh: MeshSpec, drawn: Callable[[str], Initializer] | None = None
 ) -> dict[str, VariableSpec]:
-    """`drawn` gives the initializer of a variable that has no recipe."""
+    """Reads the variables' specs. `drawn(name)` supplies any initializer that was not stored."""
 
     def spec(name: str, stored: Document) -> VariableSpec:
         recipe = stored["initializer"]
@@ -63,7 +63,7 @@ def variables_from(
 
 
 def program_document(program: Program) -> Document:
-    """Everything but its code, its signature and its variables."""
+    """Returns a program's fields as JSON, apart from its code, signature and variables."""
     names = "outputs", "updated", "flops", "traffic", "packed_flops", "exact"
     return {name: getattr(program, name) for name in names}
 

@@ -1,4 +1,4 @@
-"""From a batch of any size to what a step is fed. All of it happens on the host."""
+"""Checks, pads and divides a batch on the host, to make the arrays that a step is fed."""
 
 import contextlib
 import math
@@ -38,7 +38,7 @@ STEPS = {
     ModeKeys.EVAL: Step("evaluate"),
     ModeKeys.PREDICT: Step("predict"),
 }
-# Each microbatch of a training step but the last.
+# The step that runs each microbatch of a training step except the last.
 ACCUMULATE = Step("accumulate")
 _LARGE_FEED_BYTES = 2**27
 
@@ -57,14 +57,15 @@ def naming_features(batch: Mapping[str, Any]) -> Iterator[None]:
 
 
 class Feeder:
-    """A batch may have any number of rows: it is padded with rows that are masked."""
+    """Turns batches into feeds. A batch with too few rows is padded with masked rows."""
 
     def __init__(self, hparams: HParams, source: ProgramSource, trains: bool = True) -> None:
         first_mode = ModeKeys.TRAIN if trains else ModeKeys.PREDICT
         self._hparams, self._source = hparams, source
         self._microbatches = hparams[MeshConfig].num_microbatches
         self.formats = {mode: source.batch_format(mode) for mode in ModeKeys}
-        # A row of the batch that gave the weights their shapes, and what its graph showed.
+        # One row of the batch that gave the weights their shapes, and the model that was built for
+        # it.
         self.example: Batch | None = self.formats[first_mode].example_batch()
         self.model: ModelSpec | None = None
         self.is_stateful = False
@@ -97,7 +98,10 @@ class Feeder:
         self.example = example
 
     def _typed(self, batch: Mapping[str, Any]) -> Batch:
-        """Arrays that are floats where the model was built with floats, and only there."""
+        """Converts a batch to arrays of the types that the model was built with.
+
+        Integers become floats where the model expects floats. The reverse is an error.
+        """
         arrays = as_arrays(batch)
         for name, known in (self.example or {}).items():
             if name not in arrays or name.endswith(("_mask", SAMPLE_WEIGHT)):
@@ -124,7 +128,12 @@ class Feeder:
     def _full_rows(
         self, real: int, rows: int | None, parts: int, row_multiple: int, is_opaque: bool
     ) -> int:
-        """How many rows a step runs for `real` ones, when a full batch has `rows`."""
+        """Returns the number of rows to which a batch of `real` rows is padded.
+
+        A full batch has `rows`, or `batch_size` if that is None. The result divides into `parts`
+        microbatches, each a multiple of `row_multiple`. A batch whose loss `is_opaque` is never
+        padded.
+        """
         usual = self._hparams[BatchConfig].batch_size
         multiple = row_multiple * parts
         if self.is_stateful and (real > usual or rows not in (None, usual)):
@@ -147,7 +156,10 @@ class Feeder:
         return multiple * math.ceil(max(rows or usual, real) / multiple)
 
     def require_memory(self, mode: ModeKeys, batch: Batch, rows: int) -> None:
-        """For a batch of `rows` like the first of these, before any such batch is made."""
+        """Refuses a step on `rows` rows like the first of `batch` if it is far too large.
+
+        The check allocates no batch of that size.
+        """
         row = make_feed(self.prepare(mode, {name: x[:1] for name, x in batch.items()}), 1)
         rows = max(1, rows // self.formats[mode].passes)
         feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
@@ -166,7 +178,11 @@ class Feeder:
         step: int = 0,
         parts: int | None = None,
     ) -> list[Batch]:
-        """One for each pass, filled up to `rows` or the usual size, and to what the mesh splits."""
+        """Returns the feed of each pass over a batch.
+
+        The batch is padded to `rows`, or by default to `batch_size`, and then to a number of rows
+        that the mesh can split. `parts` overrides `num_microbatches`.
+        """
         prepared, parts = self.prepare(mode, batch), parts or self._microbatches
         form = self.model.loss_form if self.model else None
         is_opaque = form == LossForm.OPAQUE and mode != ModeKeys.PREDICT
@@ -186,7 +202,7 @@ class Feeder:
         return [{n: x[i : i + size] for n, x in feed.items()} for i in range(0, rows, size)]
 
     def passes(self, feeds: list[Batch]) -> list[tuple[Step, Batch]]:
-        """The programs of a training step in their order, each with its rows."""
+        """Pairs each feed of a training step with the kind of step that runs it, in order."""
         *earlier, last = feeds
         if (
             earlier
@@ -199,7 +215,7 @@ class Feeder:
     def steps(
         self, mode: ModeKeys, batch: Mapping[str, Any], rows: int | None = None
     ) -> list[tuple[Step, Signature]]:
-        """Those that a batch like this one needs."""
+        """Returns the steps that must be compiled for batches like this one, with signatures."""
         feeds = self.feeds(mode, batch, rows)
         if mode != ModeKeys.TRAIN:
             return [(STEPS[mode], signature_of(feeds[-1]))]

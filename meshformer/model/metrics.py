@@ -10,8 +10,7 @@ import numpy as np
 from meshformer.program.task_format import TaskFormat
 
 Logs = dict[str, float]
-# A step gives each metric as NAME/total and NAME/count. A total that is a vector stands for the
-# metrics NAME/0, NAME/1 and so on, which share the count.
+# Metrics whose names match this are better when they are higher.
 _BETTER_IF_HIGHER = re.compile(
     r"acc|precision|recall|sensitivity|specificity|similarity|bleu|chrf|rouge"
     r"|(^|[_/])(auc|auroc|match|f\d|iou|dice|r2)($|[_/\d])"
@@ -19,22 +18,26 @@ _BETTER_IF_HIGHER = re.compile(
 
 
 def best_of(metric: str) -> str:
-    """Whether "max" or "min" is the best value of a metric of this name."""
+    """Guesses from a metric's name whether its best value is the "max" or the "min"."""
     is_higher = _BETTER_IF_HIGHER.search(metric.lower()) and not metric.endswith(("loss", "error"))
     return "max" if is_higher else "min"
 
 
 class Totals:
-    """Every metric is a sum and a count, so each token or example counts once, in any batching."""
+    """Each metric's running total and count, so that its mean does not depend on the batching."""
 
     def __init__(self, task: TaskFormat | None) -> None:
         self._task = task
-        # The targets that counted, if the model says so.
+        # The number of target tokens in the loss, if the model reports it.
         self.tokens: int | None = None
         self._sums: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
 
     def add(self, outputs: Mapping[str, Any], rows: int) -> None:
-        """A step's outputs. A loss that does not say what it is a mean of counts by `rows`."""
+        """Adds the outputs of a step. A loss without a `loss_weight` is weighted by `rows`.
+
+        A step returns each metric as NAME/total and NAME/count. A total that is a vector stands for
+        the metrics NAME/0, NAME/1 and so on, which share the count.
+        """
         weight = float(outputs.get("loss_weight", rows))
         self._sums["loss"][0] += float(outputs["loss"]) * weight
         self._sums["loss"][1] += weight
@@ -65,7 +68,7 @@ class Totals:
         return {name: total / count if count else total for name, (total, count) in sums.items()}
 
     def report(self) -> Logs:
-        """The means, and what the task makes of the sums, such as the perplexity."""
+        """Returns the means, and the metrics that the task derives, such as the perplexity."""
         logs = self.means()
         made = self._task.summarize(self._sums) if self._task else {}
         return logs | made | logs | ({} if self.tokens is None else {"tokens": self.tokens})

@@ -45,7 +45,7 @@ Loaded = tuple[Program, Executable]
 
 
 def assign(variables: Mapping[str, Variable], read: Callable[[str, Region], np.ndarray]) -> None:
-    """Sets the variables to what `read` gives for a name and a region.
+    """Sets each variable's slices to `read(name, region)`.
 
     Each device reads only its own slices, and the host holds those of one array at a time.
     """
@@ -57,10 +57,11 @@ def assign(variables: Mapping[str, Variable], read: Callable[[str, Region], np.n
 
 
 class Model:
-    """Joins a source of `programs` to a `backend`, and compiles and loads each step once.
+    """A model's variables on a `backend`, with its steps, each compiled and loaded once.
 
-    It runs any step that it is asked to, and keeps no count of them: that is the optimizer's job.
-    Unless it `trains`, it has no loss and no optimizer's state, and may hold weights in 16 bits.
+    `programs` is the compiler, the program cache or the stored programs. A model does not count
+    training steps: the optimizer does. If `trains` is false, it has no loss and no optimizer state,
+    and may hold its weights in 16 bits.
     """
 
     def __init__(
@@ -75,7 +76,8 @@ class Model:
         self.seed, self.shapes, self.cluster = backend.seed, programs.shapes, backend.cluster
         self.trains, self.feeder = trains, Feeder(hparams, programs, trains)
         self.loading_info: LoadingInfo | None = None
-        # Whether steps that do not train read the weights' moving averages in their place.
+        # Whether evaluation and prediction read the weights' moving averages instead of the
+        # weights.
         self.uses_averages = False
         self.loaded: dict[tuple[Step, Signature, bool], Loaded] = {}
         self._changing_steps = 0
@@ -84,13 +86,13 @@ class Model:
 
     @property
     def transformer(self) -> TokenFormat | None:
-        """The host's half of the model, if it is a transformer."""
+        """The model's `TokenFormat`, or None if the model is not a transformer."""
         found = self.feeder.formats[ModeKeys.PREDICT]
         return found if isinstance(found, TokenFormat) else None
 
     @property
     def revision(self) -> tuple[int, int, bool]:
-        """A value that changes whenever the model's outputs may, which makes a KV cache stale."""
+        """A value that changes whenever the model's outputs may have, so a KV cache is stale."""
         assigned = sum(x.assignments for x in self.variables().values())
         return self._changing_steps, assigned, self.uses_averages
 
@@ -101,7 +103,7 @@ class Model:
     # Variables.
 
     def _declare(self) -> None:
-        """Tells the back end the model's variables, in the roles that they have in training."""
+        """Declares the model's variables to the back end, with the roles they have in training."""
         if not (spec := self.feeder.model):
             raise MeshformerError(
                 "this model has no weights until it has seen a batch: call build."
@@ -114,13 +116,13 @@ class Model:
             }
 
     def variables(self, *roles: Role) -> dict[str, Variable]:
-        """The variables that have one of `roles`. With no roles, all that a checkpoint holds."""
+        """Returns the variables with one of `roles`, or by default all that a checkpoint holds."""
         wanted = roles or set(Role) - {Role.SCRATCH}
         self._declare()
         return {name: x for name, x in self.backend.variables.items() if x.spec.role in wanted}
 
     def weights(self) -> dict[str, Variable]:
-        """The trainable weights, and those that the hparams have frozen."""
+        """Returns the trainable weights, and those that the hparams have frozen."""
         return {
             name: x
             for name, x in self.variables(Role.WEIGHT, Role.FROZEN_WEIGHT).items()
@@ -131,6 +133,7 @@ class Model:
         return {name: weight.spec.shape for name, weight in self.weights().items()}
 
     def _stand_ins(self) -> Mapping[str, VariableSpec]:
+        """Maps each weight's name to its moving average, if the model uses the averages."""
         return self._averages if self.uses_averages else {}
 
     def get_weights(self, averaged: bool = False) -> dict[str, np.ndarray]:
@@ -139,21 +142,24 @@ class Model:
         return whole if self.trains else {n: x.astype(np.float32) for n, x in whole.items()}
 
     def set_weights(self, weights: Mapping[str, Any], sets_reference: bool) -> None:
-        """Takes all the weights, whole. If any does not fit, none is changed."""
+        """Sets all weights from whole arrays. If any array does not fit, no weight is changed.
+
+        With `sets_reference`, the reference model's copies get the same values.
+        """
         self._require_training()
         arrays = {name: np.asarray(value, np.float32) for name, value in weights.items()}
         shapes = {name: array.shape for name, array in arrays.items()}
         check_shapes(shapes, self.weight_shapes(), "the given dict")
         assign(self.weights(), lambda name, region: arrays[name][region])
         if sets_reference:
-            # A teacher's weights are copies of none.
+            # A teacher's weights have the same role, but no `owner` to copy from.
             copies = {n: x for n, x in self.variables(Role.REFERENCE).items() if x.spec.owner}
             self.start_reference(copies, lambda x, region: arrays[x][region])
 
     def start_reference(
         self, variables: Mapping[str, Variable], read: Callable[[str, Region], np.ndarray]
     ) -> None:
-        """Sets variables of the reference model to what `read` gives for the weights they copy."""
+        """Sets each variable of the reference model to `read(name of its weight, region)`."""
         assign(variables, lambda name, region: read(str(variables[name].spec.owner), region))
 
     def reset_states(self) -> None:
@@ -166,7 +172,10 @@ class Model:
     def load(
         self, step: Step, signature: Signature, batch: Mapping[str, Any] | None = None
     ) -> Loaded:
-        """A step's program and executable, compiled once. An error in its graph names `batch`."""
+        """Returns a step's program and executable, and compiles them on the first call.
+
+        `batch` serves only to name the features in an error message.
+        """
         self._declare()
         if step.trains or step.kind == "evaluate":
             self._require_training()
@@ -193,12 +202,12 @@ class Model:
         return self.load(step, signature_of(feed), batch)[1](feed)
 
     def compile(self, mode: ModeKeys, batch: Mapping[str, Any], rows: int | None = None) -> None:
-        """Compiles the steps for batches like this one without running them, to find faults."""
+        """Compiles the steps for batches like this one, so that errors show before any runs."""
         for step, signature in self.feeder.steps(mode, batch, rows):
             self.load(step, signature, batch)
 
     def free(self, cache: CacheShape) -> None:
-        """Drops a KV cache, and the steps that work on it."""
+        """Frees a KV cache, and unloads the steps that work on it."""
         for key in [key for key in self.loaded if key[0].cache == cache]:
             variables = self.loaded.pop(key)[0].variables.values()
             self.backend.forget(spec.name for spec in variables if spec.role == Role.SCRATCH)
@@ -208,7 +217,7 @@ class Model:
         return self.shapes.mesh_for(count).partition(dims)
 
     def local_rows(self) -> list[int]:
-        """The rows of a full batch that this process's devices read."""
+        """Returns the indexes of the rows of a full batch that this process's devices read."""
         batch_size = self.hparams[BatchConfig].batch_size
         size = batch_size // self.feeder.formats[ModeKeys.TRAIN].passes
         own = self._partition_of_rows(size).indices(self.backend.devices)
@@ -217,18 +226,21 @@ class Model:
     # Steps that change no weight.
 
     def totals(self) -> Totals:
-        """An empty sum of this model's metrics."""
+        """Returns an empty `Totals` for this model's metrics."""
         return Totals(self.transformer.task if self.transformer else None)
 
     def best_of(self, metric: str) -> str:
-        """Whether "max" or "min" is a metric's best value, by its task or else by its name."""
+        """Returns whether a metric is best at its "max" or "min", by its task or else its name."""
         known = self.transformer.task.metrics if self.transformer else {}
         return known.get(metric.removeprefix("val_")) or best_of(metric)
 
     def _run_in_parts(
         self, mode: ModeKeys, batch: Mapping[str, Any], rows: int | None
     ) -> list[tuple[dict[str, Any], int]]:
-        """Each microbatch's outputs and its real rows, so that no step needs more memory."""
+        """Runs a batch, and returns each microbatch's outputs and its number of real rows.
+
+        Using microbatches here too means that no step needs more memory than a training step.
+        """
         feeds = self.feeder.feeds(mode, batch, rows, self.seed)
         return [(self.run(STEPS[mode], x, batch), real) for x in feeds if (real := real_rows(x))]
 
@@ -244,7 +256,7 @@ class Model:
         return self.feeder.formats[ModeKeys.PREDICT].finish_predictions(outputs, as_arrays(batch))
 
     def run_prepared(self, kind: str, batch: Batch, rows: int) -> dict[str, np.ndarray]:
-        """Runs a checked batch, filled up to `rows`, and gives the real rows of the outputs."""
+        """Runs the step `kind` on a checked batch, padded to `rows`, and drops the padding."""
         feed = make_feed(batch, rows, self.seed)
         batch_dims = len(self.feeder.formats[ModeKeys.PREDICT].batch_axes(rows))
         outputs = {name: np.asarray(x) for name, x in self.run(Step(kind), feed, batch).items()}

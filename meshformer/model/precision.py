@@ -1,4 +1,4 @@
-"""Tells users when half precision only costs them time."""
+"""Warns when the CPU only emulates half precision, which is then slower than float32."""
 
 import functools
 import logging
@@ -6,7 +6,7 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-# The instruction sets that multiply in each type, on x86 and on Arm.
+# The CPU flags that indicate native multiplication in each type, on x86 and on Arm.
 NATIVE_FLAGS = {
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
     "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
@@ -15,7 +15,7 @@ NATIVE_FLAGS = {
 
 @functools.cache
 def cpu_flags() -> frozenset[str]:
-    """Empty where the system does not say."""
+    """Returns the words of /proc/cpuinfo, or an empty set on a system without that file."""
     try:
         return frozenset(Path("/proc/cpuinfo").read_text().split())
     except OSError:

@@ -1,6 +1,6 @@
-"""The programs of a model that only predicts, kept in the user's cache.
+"""Caches the programs of a model that only predicts, in the user's cache folder.
 
-A second start therefore traces nothing, and does not load TensorFlow.
+The second time that such a model is opened, nothing is traced and TensorFlow is not loaded.
 """
 
 import contextlib
@@ -32,14 +32,16 @@ from meshformer.program import Batch, CacheShape, ModelSpec, Program, ProgramSou
 from meshformer.program.shapes import BatchShapes
 from meshformer.program.token_format import TokenFormat
 
-# Each folder is of one model with one set of hparams. Those that were used longest ago are deleted.
+# Each folder belongs to one model with one set of hparams. Beyond this many, the least recently
+# used are deleted.
 KEPT_FOLDERS = 64
 
 
 class CachedPrograms:
-    """Stands before the compiler of a built-in transformer, and opens it only for what it lacks.
+    """A disk cache in front of a built-in transformer's compiler, which it opens only on a miss.
 
-    `made_for` is whatever else than the hparams and our own code decides what a program is.
+    The cache's key covers the hparams and our own code. `made_for` holds everything else that a
+    program depends on.
     """
 
     def __init__(
@@ -49,7 +51,8 @@ class CachedPrograms:
         open_compiler: Callable[[HParams], ProgramSource],
         has_cpu_kernels: Callable[[], bool],
     ) -> None:
-        # A copy, since a later change would put programs under the name of other hparams.
+        # The hparams are copied, since a later change to them would store programs under the wrong
+        # key.
         self._hparams = hparams = hparams.copy()
         self._compiler = functools.cache(functools.partial(open_compiler, hparams))
         self.shapes = BatchShapes(hparams)
@@ -58,12 +61,13 @@ class CachedPrograms:
         key = digest(code, hparams.values(), problem_document(hparams), made_for)
         self._folder = user_cache() / "programs" / key[:24]
         if not self._folder.exists():
-            # TensorFlow loads while the kernels are being built.
+            # The compiler will be needed. Opening it now loads TensorFlow while the CPU kernels
+            # compile.
             self._compiler()
         self._prefix = "kernels-" if has_cpu_kernels() else ""
 
     def _kept(self, name: str, make: Callable[[ProgramSource], Any]) -> Any:
-        """The document of that name. One that is missing or damaged is made again."""
+        """Returns the cached JSON document `name`, or makes it if it is missing or damaged."""
         path = self._folder / f"{self._prefix}{name}.json.gz"
         with contextlib.suppress(OSError, EOFError, zlib.error):
             return json.loads(gzip.decompress(path.read_bytes()))
@@ -93,7 +97,7 @@ class CachedPrograms:
         return ModelSpec(variables, frozenset(stored["dimensions"]), None)
 
     def require_memory(self, step: Step, signature: Signature) -> None:
-        """The compiler does so when it makes a program, and the back end when it loads one."""
+        """Does nothing, since programs are checked when they are compiled and when loaded."""
 
     def reads_in_parts(self, cache: CacheShape) -> bool:
         return self._kept("reads_in_parts", lambda compiler: compiler.reads_in_parts(cache))

@@ -1,4 +1,4 @@
-"""Programs on disk, so that a run needs no TensorFlow. They are a cache, and never migrated.
+"""Compiled programs on disk, with which a run needs no TensorFlow. They are never migrated.
 
 Each `meshformer compile` writes one folder in the run's `programs`: an index, and each program's
 StableHLO. A run uses all the folders that were made for its hparams and its platform.
@@ -62,7 +62,10 @@ _COMPILING_PACKAGES = ("compiler", "config", "layers", "model", "models", "ops",
 
 @dataclass(frozen=True)
 class Precompiled:
-    """Where a run's programs are, and the `command` that makes them, but for its platform."""
+    """The folder of a run with stored programs, and the `command` that compiles them.
+
+    The command lacks its `--platform` flag, which error messages add.
+    """
 
     run: AnyPath
     command: str
@@ -71,7 +74,7 @@ class Precompiled:
 
 @functools.cache
 def source_digest(usr_dir: str | None) -> str:
-    """Of our code and the user's, so that no program outlives the source that it was made from."""
+    """Hashes our code and that in `usr_dir`, so that a change invalidates the stored programs."""
     package, checksum = Path(__file__).parent.parent, hashlib.sha256()
     folders = [package / name for name in _COMPILING_PACKAGES]
     checksum.update((package / "compat.py").read_bytes())
@@ -82,7 +85,7 @@ def source_digest(usr_dir: str | None) -> str:
 
 
 def user_entries(hparams: HParams, model: str) -> dict[str, Any]:
-    """The model, the task and the layers, as far as a user's code has registered them here."""
+    """Returns, by name, whichever of the model, the task and the layers a user has registered."""
     config, task = hparams[TransformerConfig], hparams[TaskConfig].task
     entries = [(model, MODELS.imported(model)), (task, TASKS.imported(task))]
     entries += [(n, LAYERS.imported(n)) for n in (*config.encoder_layers, *config.decoder_layers)]
@@ -90,17 +93,17 @@ def user_entries(hparams: HParams, model: str) -> dict[str, Any]:
 
 
 def user_code(hparams: HParams, model: str) -> dict[str, str]:
-    """A digest of each of the `user_entries`."""
+    """Returns a hash of the source code of each of the `user_entries`."""
     digests = {}
     for name, entry in sorted(user_entries(hparams, model).items()):
-        # What was typed at a prompt has no source.
+        # Code that was typed into an interactive interpreter has no source to hash.
         with contextlib.suppress(OSError, TypeError):
             digests[name] = digest(inspect.getsource(entry))
     return digests
 
 
 def stored_indexes(run: AnyPath) -> Iterator[tuple[AnyPath, dict[str, Any]]]:
-    """The newest first. One that cannot be read counts as missing."""
+    """Yields each folder of programs with its index, newest first. Unreadable ones are skipped."""
     paths: Iterable[AnyPath] = (run / FOLDER).glob(f"*/{_INDEX}")
     for path in sorted(paths, key=lambda path: -path.stat().st_mtime):
         try:
@@ -112,6 +115,7 @@ def stored_indexes(run: AnyPath) -> Iterator[tuple[AnyPath, dict[str, Any]]]:
 
 
 def _format_document(model: BatchFormat, example: Batch) -> dict[str, Any]:
+    """Describes a model's batches as JSON, so that a run can prepare them without the model."""
     base = TokenFormat if isinstance(model, TokenFormat) else BatchFormat
     for hook in ("prepare_batch", "finish_predictions"):
         if getattr(type(model), hook) is not getattr(base, hook):
@@ -135,7 +139,11 @@ def store_programs(
     programs: Iterable[tuple[Step, Program]],
     seed: int,
 ) -> AnyPath:
-    """`made_for` has the `platform`, the `model`'s name and the `hparams` that its graphs read."""
+    """Writes the programs to a new folder of the run, and returns that folder.
+
+    `made_for` holds the `platform`, the `model`'s name and the `hparams` that its graphs read.
+    Folders that were compiled from other source code are removed.
+    """
     (batch_format, example, spec), programs = model, list(programs)
     variables = dict(spec.variables)
     for _, program in programs:
@@ -194,6 +202,8 @@ def _initial_value(spec: VariableSpec, seed: int) -> Slice:
 
 @dataclass(frozen=True)
 class _Drawn(Initializer):
+    """An initializer that reads the values that were drawn and stored at compile time."""
+
     folder: AnyPath
     name: str
 
@@ -202,7 +212,10 @@ class _Drawn(Initializer):
 
 
 class StoredPrograms:
-    """Stands in for the compiler. It resolves `layout=auto` in `hparams` as the compiler did."""
+    """Serves stored programs in place of the compiler.
+
+    It resolves `layout=auto` in `hparams` to the layout that the programs were compiled for.
+    """
 
     def __init__(
         self, where: Precompiled, hparams: HParams, model: str, platform: str, seed: int
@@ -254,7 +267,7 @@ class StoredPrograms:
         return ModelSpec(variables, frozenset(index["dimensions"]), LossForm(index["loss_form"]))
 
     def require_memory(self, step: Step, signature: Signature) -> None:
-        """There is no graph to judge. The back end does so once it has compiled the program."""
+        """Does nothing, since there is no graph. The back end checks the compiled program."""
 
     def reads_in_parts(self, cache: CacheShape) -> bool:
         return any(key.startswith("extend-") for _, x in self._sets for key in x["programs"])
@@ -282,7 +295,7 @@ class StoredPrograms:
 def _differences(
     index: dict[str, Any], hparams: HParams, wanted: dict[str, str], seed: int, usr_dir: str | None
 ) -> list[str]:
-    """What stored programs were made for that this run is not."""
+    """Lists, in words, how the settings of the stored programs differ from those of this run."""
     if index["source"] != source_digest(usr_dir):
         return ["another version of meshformer" + (" or of --t2t_usr_dir" if usr_dir else "")]
     given: dict[str, Any] = wanted | hparams.values()

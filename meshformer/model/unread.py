@@ -1,4 +1,4 @@
-"""Hparams that a user has set and that the run will not read, each with the one that counts."""
+"""Refuses hparams that the user has set but the run would not read, and says why it would not."""
 
 import re
 from typing import Any, cast
@@ -18,7 +18,7 @@ _EXPERTS = {"moe", "moe_1d", "hmoe", "moe_2d"}
 _GEMMA = set(GEMMA_LAYERS)
 _GEMMA_LOCAL = {name for name in _GEMMA if "local" in name}
 _ANY_ATTENTION = {*_ATTENTION, *_GEMMA, "latent_att"}
-# A pattern of names, and the layer types that read them.
+# Maps a pattern of hparam names to the layer types that read those hparams.
 _READ_BY_LAYERS = {
     "d_ff|relu_dropout.*": {"drd", *_GEMMA},
     "moe_.*": _EXPERTS | _GEMMA,
@@ -40,7 +40,8 @@ _READ_BY_LAYERS = {
 _LAYERS = {"drd", "lstm", "none", "delta_net", *_ANY_ATTENTION, *_EXPERTS}
 _TASKS_WITH_GROUPS = ("dpo", "distill", "grpo")
 _OWN_LOSS = (*_TASKS_WITH_GROUPS, "reward")
-# A pattern of names, the hparam that decides whether they are read, and the values for which.
+# Each entry has a pattern of hparam names, the hparam that decides whether they are read, and the
+# values of it for which they are.
 _READ_IN_TRAINING = [
     ("weight_decay", "optimizer", ["AdamW", "Muon"]),
     ("optimizer_adam_.*", "optimizer", ["Adam", "AdamW", "Muon"]),
@@ -65,7 +66,7 @@ _READ_BY_THE_MODEL: list[tuple[str, str, list[Any]]] = [
     ("moe_second_.*", "moe_gating", ["top_2"]),
     ("scale_shared_logits", "shared_embedding_and_softmax_weights", [True]),
 ]
-# Hparams that are read only if another one is not 0.
+# Each key is read only if the hparam that it maps to is not 0.
 _READ_WITH = {
     "moe_shared_hidden_size": "moe_shared_experts",
     "moe_shared_gate": "moe_shared_experts",
@@ -75,6 +76,7 @@ _READ_WITH = {
 
 
 def _read_by_the_schedule(config: ScheduleConfig) -> set[str]:
+    """Returns the hparams that the schedule reads, by running its factors on a recording proxy."""
     read = {"learning_rate_schedule", "learning_rate", "learning_rate_is_peak"}
 
     class Recorder:
@@ -96,6 +98,7 @@ def _why_not_in_schedule(name: str, config: ScheduleConfig) -> str:
 
 
 def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
+    """Returns the reason why the run would not read the hparam `name`, or None if it would."""
     stacks, values = hparams[TransformerConfig].stacks, hparams.built_in_values()
     layers = {layer for stack in stacks for layer in values[f"{stack}_layers"]}
     # A user's own model or layer may read any of the model's hparams.
@@ -148,7 +151,7 @@ def is_read(name: str, hparams: HParams, model: str) -> bool:
 
 
 def refuse_unread(hparams: HParams, model: str) -> None:
-    # To switch off what is not there does what the user asks for.
+    # A value of 0, false or empty is allowed: a feature that the run lacks is already switched off.
     given = (name for name, value in hparams.built_in_values([Origin.USER]).items() if value)
     reasons = {name: _why_unread(name, hparams, model in BUILT_IN_MODELS) for name in given}
     if faults := [

@@ -1,1 +1,1 @@
-"""Models. They build a Mesh TensorFlow graph, and neither lower, optimize nor save it."""
+"""The models. They only build a Mesh TensorFlow graph, which other packages compile and train."""

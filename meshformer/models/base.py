@@ -23,7 +23,7 @@ _fold = fused(fold)
 
 
 class FedFeatures(Features):
-    """The features of a trainer's own feed, as opposed to any that a model has made from them."""
+    """Features exactly as a trainer fed them, as opposed to any that a model derived from them."""
 
 
 class MtfModel(BatchFormat):
@@ -41,25 +41,27 @@ class MtfModel(BatchFormat):
         problem_hparams: ProblemHParams | None = None,
     ) -> None:
         super().__init__(hparams, mode, problem_hparams)
-        # Set while the graph is built: what to report, and how much the loss is a mean of.
+        # The model sets these while it builds the graph. `loss_weight` is the number of items that
+        # the loss is a mean of.
         self.metrics: dict[str, Mean] = {}
         self.loss_weight: mtf.Tensor | None = None
-        # The number of target tokens that count, where a transformer has predicted any.
+        # A transformer that predicts tokens sets this to the number of targets in the loss.
         self.token_count: mtf.Tensor | None = None
 
     @property
     def dtype(self) -> tf.DType:
-        """`hparams.activation_dtype`. Layers compute in the type of what they are given."""
+        """The type that `hparams.activation_dtype` names. Layers compute in their input's type."""
         return tf.as_dtype(self.hparams[PrecisionConfig].activation_dtype)
 
     def mtf_model_fn(self, features: Features, mesh: mtf.Mesh) -> tuple[mtf.Tensor, mtf.Tensor]:
-        """The model's output and its loss.
+        """Builds the model's graph, and returns its output and its loss.
 
-        A loss with the batch dimension is averaged by the trainer, over real rows and with their
-        sample weights. A scalar loss is taken as it is. If the model sets `loss_weight`, the loss
-        is a mean of that many things and leaves out rows of zeros that fill the batch; if not, its
-        batches are never filled, and one that the mesh cannot split runs whole on every device.
-        For a prediction the loss may be None.
+        If the loss has the batch dimension, the trainer averages it over the real rows, with their
+        sample weights. For a prediction the loss may be None.
+
+        A scalar loss is used unchanged. Set `self.loss_weight` to the number of items that it is a
+        mean of, and leave out the rows of zeros that pad a short batch. If you do not set it,
+        batches are never padded, and a batch that the mesh cannot split runs whole on every device.
         """
         raise NotImplementedError
 
@@ -87,7 +89,10 @@ class MtfModel(BatchFormat):
         return ops.transpose(x, [*batch, *(dim for dim in x.shape.dims if dim not in batch)])
 
     def noise(self, features: Features, mesh: mtf.Mesh, rows: int) -> Noise:
-        """Without a trainer, the seeds come from the graph's seed and its global step, if any."""
+        """Returns the seeds of this pass's random draws.
+
+        Without a trainer, they come from the graph's seed and from its global step, if it has one.
+        """
         if "step_seed" in features:
             step_seed, row_index = features["step_seed"], features["row_index"]
         else:
@@ -100,7 +105,9 @@ class MtfModel(BatchFormat):
         return Noise(row_seeds, step_seeds)
 
     def mean(self, values: mtf.Tensor, features: Features, weighted: bool = False) -> Mean:
-        """The mean of all entries in real rows. `values` has the batch dimensions.
+        """Returns the mean of `values` over the real rows, as a `Mean(total, count)`.
+
+        `values` must have the batch dimension. With `weighted`, the batch's sample weights apply.
 
         Positions where `targets_mask` is 0 are left out. As in Keras, sample weights scale the
         values and not their count.
@@ -128,7 +135,7 @@ class MtfModel(BatchFormat):
             return ops.local(broadcast, [x, values], values.shape.dims, tf.float32)
 
         mask = spread(per_row("row_mask"))
-        # A loss for each row has dealt with the positions in it.
+        # Values with one entry for each row have no positions left to mask.
         if "targets_mask" in features and features["targets_mask"].shape.rank <= 1 + len(dims):
             mask *= per_row("targets_mask")
         weights = mask * per_row(SAMPLE_WEIGHT) if weighted and SAMPLE_WEIGHT in features else mask
@@ -142,7 +149,7 @@ class MtfModel(BatchFormat):
 
 
 def ratio(mean: Mean) -> mtf.Tensor:
-    """The value of a mean, which is 0 where nothing was counted."""
+    """Divides a mean's total by its count. The result is 0 if the count is 0."""
 
     def inverse(count: tf.Tensor) -> tf.Tensor:
         return tf.math.divide_no_nan(1.0, count)

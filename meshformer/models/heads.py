@@ -1,4 +1,4 @@
-"""What lies between the last layer and the logits."""
+"""The output heads, which turn the last layer's hidden states into logits."""
 
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from meshformer.layers.weights import weight
 from meshformer.ops.base import to_float32
 from meshformer.program.initializers import Constant
 
-# A new head starts close to even odds, as in transformers.
+# A small deviation makes a new head predict all classes about equally, as in transformers.
 DEVIATION = 0.02
 
 
 class Factors(NamedTuple):
-    """Logits are `x @ table.T + bias`. The loss never holds all of them at once.
+    """The factors of the logits `x @ table.T + bias`, which a loss multiplies a chunk at a time.
 
     With a `cap`, each logit z then becomes `cap * tanh(z / cap)`.
     """
@@ -36,7 +36,10 @@ class Factors(NamedTuple):
 
 
 def square_dense(x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    """From d_model to d_model. A tensor cannot have one dimension twice, hence the renaming."""
+    """Applies a dense layer from d_model to d_model.
+
+    The kernel's output dimension has another name, since a tensor cannot have one dimension twice.
+    """
     d_model = x.shape[-1]
     output = mtf.Dimension("head_output", d_model.size)
     kernel = context.weight("kernel", [d_model, output], DEVIATION)
@@ -45,6 +48,7 @@ def square_dense(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 
 
 def masked_word(x: mtf.Tensor, table: mtf.Tensor, context: Context) -> Factors:
+    """Applies BERT's head for masked words: a dense layer, the activation, a norm and a bias."""
     activation, width = context.hparams[TransformerConfig].activation, [context.dims.d_model]
     with tf1.variable_scope("masked_word"):
         x = ops.activate(GATES.get(activation, activation), square_dense(x, context))
@@ -54,7 +58,10 @@ def masked_word(x: mtf.Tensor, table: mtf.Tensor, context: Context) -> Factors:
 
 
 def pooling_weights(real: tf.Tensor, how: str) -> tf.Tensor:
-    """From [batch, length] with 1 for a token, each one's share in the first, last or mean."""
+    """Returns each token's weight, [batch, length], for `first`, `last` or `mean` pooling.
+
+    `real` is 1 for a token and 0 for padding.
+    """
     real = to_float32(real)
     if how == "mean":
         return tf.math.divide_no_nan(real, tf.reduce_sum(real, 1, keepdims=True))

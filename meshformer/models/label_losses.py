@@ -8,14 +8,15 @@ from meshformer.layers.context import Mean
 
 
 def squared_error(logits: mtf.Tensor, wanted: mtf.Tensor) -> mtf.Tensor:
-    """Each text's mean over the model's outputs."""
+    """Returns each text's squared error, averaged over the model's outputs."""
     return mtf.reduce_mean(mtf.square(logits - wanted), reduced_dim=logits.shape[-1])
 
 
 def binary_cross_entropy(logits: mtf.Tensor, wanted: mtf.Tensor) -> mtf.Tensor:
-    """Each text's mean over the classes."""
+    """Returns each text's binary cross-entropy, averaged over the classes."""
 
-    # Mesh TensorFlow's own is made of relu and abs, and has a wrong gradient at a logit of 0.
+    # Mesh TensorFlow's sigmoid cross-entropy uses relu and abs, so its gradient is wrong at a logit
+    # of 0.
     def gradient(op: mtf.Operation, dy: mtf.Tensor) -> list[mtf.Tensor]:
         return [dy * mtf.sigmoid(op.inputs[0])]
 
@@ -26,7 +27,10 @@ def binary_cross_entropy(logits: mtf.Tensor, wanted: mtf.Tensor) -> mtf.Tensor:
 def class_metrics(
     guesses: mtf.Tensor, wanted: mtf.Tensor, real: mtf.Tensor, labels: Sequence[str]
 ) -> dict[str, Mean]:
-    """Accuracy, and each class's F1: twice its hits over its guesses and its examples."""
+    """Returns the accuracy and each class's F1 score, from predicted and true class ids.
+
+    F1 is twice the true positives, divided by the class's predictions plus its examples.
+    """
 
     def tally(best: tf.Tensor, wanted: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
         return _tallies(tf.one_hot(best, len(labels)), tf.one_hot(wanted, len(labels)), real)
@@ -38,7 +42,7 @@ def class_metrics(
 def multi_label_metrics(
     guesses: mtf.Tensor, wanted: mtf.Tensor, real: mtf.Tensor, labels: Sequence[str]
 ) -> dict[str, Mean]:
-    """Accuracy and F1 from logits. A text is accurate only if all of its classes are right."""
+    """Returns accuracy and F1 from logits. A text is correct only if all its classes are."""
 
     def tally(logits: tf.Tensor, wanted: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
         return _tallies(tf.cast(logits > 0, tf.float32), tf.cast(wanted > 0.5, tf.float32), real)
@@ -50,7 +54,7 @@ def multi_label_metrics(
 def regression_metrics(
     guesses: mtf.Tensor, wanted: mtf.Tensor, real: mtf.Tensor, labels: Sequence[str]
 ) -> dict[str, Mean]:
-    """The mean absolute error, and for each output the moments that give its correlation."""
+    """Returns the mean absolute error, and the moments that give each output's correlation."""
     names = [f"_{moment}/{label}" for moment in ("x", "y", "xx", "yy", "xy") for label in labels]
 
     def tally(x: tf.Tensor, y: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
@@ -69,13 +73,14 @@ def _whole(*tensors: mtf.Tensor) -> list[mtf.Tensor]:
 
 
 def _tallies(guessed: tf.Tensor, wanted: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+    """Sums the correct texts, all texts, and each class's numerator and denominator of F1."""
     is_right = 1 - tf.reduce_max(tf.abs(guessed - wanted), -1, keepdims=True)
     columns = [is_right, tf.ones_like(is_right), 2 * guessed * wanted, guessed + wanted]
     return tf.reduce_sum(tf.cast(_joined(columns, real), tf.int32), list(range(real.shape.rank)))
 
 
 def _joined(columns: list[tf.Tensor], real: tf.Tensor) -> tf.Tensor:
-    """All sums are one vector, so that a split batch costs one all-reduce."""
+    """Concatenates the columns, so that one all-reduce sums them all, and zeroes the padding."""
     return tf.concat(columns, -1) * real[..., None]
 
 

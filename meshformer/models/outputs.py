@@ -1,4 +1,4 @@
-"""A transformer's pass over a batch, as the differentiable pieces that a loss is made of."""
+"""The results of a transformer's forward pass, from which a task builds its loss."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from meshformer.program.batch_format import SAMPLE_WEIGHT
 
 
 def vocabulary_logits(factors: Factors, size: int) -> mtf.Tensor:
-    """Float32 logits, in which the ids that only pad the vocabulary have no probability."""
+    """Returns float32 logits, with -1e9 added for the ids from `size` on, which are padding."""
     logits = factors.logits()
     *batch, _, vocab = logits.shape.dims
     if size < vocab.size:
@@ -31,7 +31,10 @@ def vocabulary_logits(factors: Factors, size: int) -> mtf.Tensor:
 
 
 class Outputs:
-    """What `Task.loss` is given. `hidden_states` is the last layer, [batch, length, d_model]."""
+    """The results of a forward pass, which `Task.loss` is given.
+
+    `hidden_states` is the output of the last layer, [batch, length, d_model].
+    """
 
     def __init__(
         self,
@@ -46,21 +49,22 @@ class Outputs:
         self.hidden_states, self._model, self._features = hidden_states, model, features
         self._targets, self._factors, self._context = targets, factors, context
         self._run_again, self._size = run_again, targets.problem.vocab_size["targets"]
-        # The count that the terms of the loss so far are means over.
+        # The denominator of the loss's terms so far: the number of either tokens or rows.
         self._counted: mtf.Tensor | None = None
 
     @functools.cached_property
     def reference(self) -> "Outputs":
-        """The same batch through the model the run started from, frozen and with no dropout."""
+        """The `Outputs` of the model that the run started from, frozen and without dropout."""
         return self._run_again(self._targets.name, as_reference=True)
 
     @functools.cached_property
     def teacher(self) -> "Outputs":
-        """The same batch through the model that --teacher names, frozen and with no dropout."""
+        """The `Outputs` of the model that --teacher names, frozen and without dropout."""
         model, mesh = self._model, self.hidden_states.mesh
         if not (described := model.hparams[TaskConfig].teacher_hparams):
             raise MeshformerError("the task needs a teacher. Give mf.train one as teacher=SOURCE.")
-        # A user's own model class may be the student, and the teacher is always a built-in one.
+        # The student may be of a user's own class, but the teacher is always the built-in
+        # transformer.
         teacher = MODELS.get("mtf_transformer")(teacher_of(model.hparams), ModeKeys.EVAL)
         with teacher_weights(mesh.graph, tf.as_dtype(described["frozen_dtype"])):
             outputs: Outputs = teacher.outputs(self._features, mesh, self._targets.name)
@@ -68,7 +72,7 @@ class Outputs:
         return outputs
 
     def of(self, side: str) -> "Outputs":
-        """The outputs for another of the task's `token_features`, from a second pass."""
+        """Returns the `Outputs` of a second pass, on another of the task's `token_features`."""
         other = self._run_again(side)
         for name, loss in other._context.losses.items():
             self._context.add_loss(name, loss)
@@ -76,7 +80,7 @@ class Outputs:
 
     @functools.cached_property
     def mask(self) -> mtf.Tensor:
-        """A mask of [batch, length]: 1.0 for a target that counts, 0.0 for prompts and padding."""
+        """A mask of [batch, length]: 1.0 for a target in the loss, 0.0 for prompts and padding."""
         return self._targets.real
 
     @functools.cached_property
@@ -105,7 +109,7 @@ class Outputs:
         return mtf.reduce_sum(self._rows)
 
     def feature(self, name: str) -> mtf.Tensor:
-        """One of the task's `features`, as [batch] or [batch, length]."""
+        """Returns one of the task's `features`, as [batch] or [batch, length]."""
         feature = self._features[name]
         names = ["length"] if feature.shape.rank > 1 else []
         return self._model.import_feature(self.hidden_states.mesh, feature, *names)
@@ -115,21 +119,25 @@ class Outputs:
         return vocabulary_logits(self._factors, self._size)
 
     def _at(self, temperature: float) -> divergence.Factors:
-        """The factors of the logits divided by `temperature`, with their cap."""
+        """Returns the factors and the cap of the logits divided by `temperature`."""
         x, table, bias, cap = self._factors
         if temperature == 1:
             return x, table, bias, cap
         return x / temperature, table, bias and bias / temperature, cap / temperature
 
     def log_probs(self, temperature: float = 1.0) -> mtf.Tensor:
-        """Each target's log-probability, [batch, length], and 0.0 where it does not count."""
-        # Dividing the factors is cheaper than dividing the logits, but a sampler does the latter.
+        """Returns each target's log-probability, [batch, length], with 0.0 where `mask` is 0."""
+        # Dividing the factors is cheaper than dividing the logits. Exact mode divides the logits
+        # anyway, to round as the sampler does.
         early, late = (1, temperature) if graph_state(self.mask.graph).exact else (temperature, 1)
         x, table, bias, cap = self._at(early)
         return ops.token_log_probs(x, table, self._ids, self._size, bias, cap, late) * self.mask
 
     def scores(self) -> list[mtf.Tensor]:
-        """At each target, the most likely id and the target's cross-entropy, without a gradient."""
+        """Returns the most likely id and the target's cross-entropy at each position.
+
+        Neither has a gradient.
+        """
         x, table, bias, cap = self._at(1)
         return ops.token_losses(x, table, self._ids, self._size, bias, cap)
 
@@ -146,7 +154,10 @@ class Outputs:
         return Mean(mtf.reduce_sum(values * self._rows), self._row_count)
 
     def _as_loss(self, mean: Mean) -> mtf.Tensor:
-        """Microbatches add up exactly only if all terms of a loss are means over one count."""
+        """Turns a mean into a term of the loss. The first term also gets the layers' own losses.
+
+        All terms must have the same count, since microbatches could not be added up otherwise.
+        """
         model, losses, length = self._model, self._context.losses, self.mask.shape[-1].size
         if self._counted is not None and self._counted is not mean.count:
             raise MeshformerError(
@@ -164,27 +175,35 @@ class Outputs:
         return ratio(Mean(total, mean.count))
 
     def mean(self, values: mtf.Tensor) -> mtf.Tensor:
-        """A term of the loss: the mean of [batch, length] over the targets that count, or of
-        [batch] over the real rows."""
+        """Averages `values` to a scalar, which is the loss or one of its terms.
+
+        Values of [batch, length] are averaged over the targets where `mask` is 1, and values of
+        [batch] over the real rows.
+        """
         return self._as_loss(self._sum(values, weighted=True))
 
     def add_metric(self, name: str, values: mtf.Tensor) -> None:
-        """Reports the mean of [batch, length] or of [batch], as `mean` takes it."""
+        """Reports the mean of `values`, which are [batch, length] or [batch] as for `mean`."""
         if name == "loss":
             raise MeshformerError('"loss" is taken. Give the metric another name.')
         self._model.metrics[name] = self._sum(values, weighted=False)
 
     def divergence(self, other: "Outputs", beta: float, temperature: float = 1.0) -> mtf.Tensor:
-        """A term of the loss: the generalised Jensen-Shannon divergence from the `teacher` or the
-        `reference`, for each target that counts. At a `beta` of 0 it is KL(other ‖ self), and at 1
-        the reverse."""
+        """Returns the generalised Jensen-Shannon divergence from `other`, as a term of the loss.
+
+        `other` is the `teacher` or the `reference`. The result is a mean over the targets where
+        `mask` is 1. With a `beta` of 0 it is KL(other ‖ self), and with 1 it is KL(self ‖ other).
+        """
         sides = self._at(temperature), other._at(temperature)
         total = divergence.divergence(*sides, self._token_weights, other._size, beta)
         return self._as_loss(Mean(total, self._token_count))
 
     def cross_entropy(self) -> mtf.Tensor:
-        """A term of the loss, in nats for each target that counts. In evaluation it also reports
-        the perplexity and the accuracy, and in training it has label smoothing and `z_loss`."""
+        """Returns the mean cross-entropy in nats per target, as a term of the loss.
+
+        In training it includes label smoothing and `z_loss`. In evaluation it also reports the
+        perplexity and the accuracy.
+        """
         (x, table, bias, cap), training = self._at(1), self._context.training
         config, count = self._model.hparams[TaskConfig], self._token_count
         total, best = ops.softmax_loss(

@@ -1,4 +1,4 @@
-"""From the features of a batch to a stack's tokens, and from its best guesses to accuracy."""
+"""Turns a batch's features into a stack's `Tokens`, and measures the accuracy of predictions."""
 
 import dataclasses
 import functools
@@ -16,6 +16,7 @@ from meshformer.program.shared_prompts import SHARED
 
 
 def _rows(features: Features, name: str) -> tf.Tensor | None:
+    """Returns a feature as int32 [batch, length], without Tensor2Tensor's two axes of size 1."""
     if name not in features:
         return None
     x = tf.cast(features[name], tf.int32)
@@ -27,8 +28,11 @@ def _shifted(x: tf.Tensor, first: int) -> tf.Tensor:
 
 
 class TokenFeature:
-    """The inputs or the targets of a batch. The little that mixes positions is done here, on
-    whole rows, and so needs no exchange between devices."""
+    """The inputs or the targets of a batch, with their mask, segments and positions.
+
+    Whatever mixes positions, such as shifting the targets, is done here on whole rows, before they
+    are split. It therefore needs no exchange between devices.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,8 @@ class TokenFeature:
         name: str,
     ) -> None:
         self._model, self._mesh, self.problem, self.mode = model, mesh, problem, model.mode
-        # A model may have put features of its own making in the place of those that were fed.
+        # A model may have replaced the fed features by its own, whose segments the host has not
+        # counted.
         self.name = name
         self._is_fed = isinstance(features, FedFeatures) and f"{name}_mask" in features
         ids = _rows(features, name)
@@ -66,6 +71,7 @@ class TokenFeature:
             self._example = tf.cumsum(tf.cast(self._starts, tf.int32), axis=1)
 
     def imported(self, x: tf.Tensor) -> mtf.Tensor:
+        """Puts a TensorFlow tensor of [batch, length] on the mesh."""
         return self._model.import_feature(self._mesh, x, "length")
 
     @property
@@ -77,10 +83,15 @@ class TokenFeature:
         return self.imported(tf.cast(self._real, tf.float32))
 
     def tokens(self, shift: bool = False, hide_padding: bool = True) -> Tokens:
-        """With `shift`, each example moves one place to the right, behind the start id."""
+        """Returns the `Tokens` that a stack reads.
+
+        With `shift`, each example moves one position to the right and begins with the start id, as
+        a decoder needs. With `hide_padding`, attention cannot see masked positions.
+        """
         ids, start_id, segment, real = self._ids, self.problem.start_id, self._segment, self._real
         if shift:
-            # Masked targets are left out of the loss, but those after them depend on them.
+            # A masked target is left out of the loss, but it is still a real input if later targets
+            # depend on it.
             real = tf.sign(tf.cumsum(real, axis=1, reverse=True))
             ids = _shifted(ids, start_id)
             if segment is not None or self._start is not None:
@@ -108,7 +119,7 @@ class TokenFeature:
         return tokens if self._shared is None else self._sharing(tokens, self._shared)
 
     def _sharing(self, tokens: Tokens, shared: tf.Tensor) -> Tokens:
-        """For a batch of `program.shared_prompts`."""
+        """Adds to `tokens` what attention needs in a batch that `program.shared_prompts` made."""
         (rows, group, width), offsets = shared.shape, tf.range(self._ids.shape[1])
         before = tf.where(offsets < width, tf.range(rows)[:, None] % group, group - 1) * width
         keys = tf.concat([tf.reshape(shared, [rows, -1]), tf.ones_like(self._ids[:, width:])], 1)
@@ -121,7 +132,7 @@ class TokenFeature:
         )
 
     def _text_lengths(self) -> tf.Tensor:
-        """For each token, one more than the position of the last real token of its example."""
+        """Returns the length of each token's example, up to the example's last real token."""
         rows, length = self._ids.shape
         example = tf.zeros_like(self._ids) if self._segment is None else self._example - 1
         position = self._position
@@ -132,19 +143,25 @@ class TokenFeature:
         return tf.gather(ends, index)
 
     def tokens_with_gaps(self) -> Tokens:
-        """Only the padding at a row's end is hidden: before that, it marks a missing token."""
+        """Returns `Tokens` in which attention sees all positions up to a row's last real token.
+
+        A padding id before that token stands for a missing token, so it is not hidden.
+        """
         if self._segment is not None:
             return self.tokens()
         inside = tf.minimum(tf.cumsum(self._real, axis=1, reverse=True), 1)
         return dataclasses.replace(self.tokens(), key_segment=self.imported(inside))
 
     def content_seeds(self) -> mtf.Tensor:
-        """A seed for each row from its tokens alone, which is the same in any batch."""
+        """Returns a seed for each row that depends only on its tokens, and not on its batch."""
         keys = tf.bitcast(fold(self._ids, tf.range(self._ids.shape[1])), tf.int32)
         return self._model.import_feature(self._mesh, tf.reduce_sum(keys * self._real, 1))
 
     def accuracy(self, best: mtf.Tensor, count: mtf.Tensor) -> dict[str, Mean]:
-        """The share of real tokens that are the best guess, and of examples that are all so."""
+        """Returns the accuracy of the predicted ids `best`, per token and per whole example.
+
+        `count` is the number of real tokens.
+        """
         real = self.real
         wrong = mtf.cast(mtf.not_equal(best, self.ids), tf.float32) * real
         *batch, length = real.shape.dims

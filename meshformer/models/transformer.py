@@ -40,8 +40,11 @@ class MtfTransformer(TokenFormat, MtfModel):
     _is_reference = False
 
     def mtf_model_fn(self, features: Features, mesh: mtf.Mesh) -> tuple[mtf.Tensor, mtf.Tensor]:
-        """The task's output and loss. By default these are float32 logits [batch, length, vocab],
-        and the cross-entropy in nats per real target token."""
+        """Builds the task's output and loss.
+
+        By default these are float32 logits of [batch, length, vocab], and the cross-entropy in nats
+        per real target token.
+        """
         return self.task.build(self, features, mesh)
 
     def outputs(self, features: Features, mesh: mtf.Mesh, side: str = "targets") -> Outputs:
@@ -58,14 +61,17 @@ class MtfTransformer(TokenFormat, MtfModel):
     ) -> Outputs:
         if not (as_reference or self._is_reference):
             return self.outputs(features, mesh, side)
-        # A model of its own, so that it has no dropout and its metrics are not reported.
+        # A separate instance in evaluation mode has no dropout, and its metrics are not reported.
         frozen = type(self)(self.hparams, ModeKeys.EVAL, self.problem_hparams)
         frozen._is_reference = True
         with reference_weights(mesh.graph):
             return frozen.outputs(features, mesh, side)
 
     def hidden_states(self, features: Features, mesh: mtf.Mesh) -> mtf.Tensor:
-        """The last layer for `inputs`, [batch, length, d_model]: the encoder's, if there is one."""
+        """Runs the model on `inputs`, and returns its last layer as [batch, length, d_model].
+
+        In a model with an encoder, this is the encoder's last layer.
+        """
         return self.read_inputs(features, mesh)[0]
 
     def pool(self, x: mtf.Tensor, features: Features, how: str = "mean") -> mtf.Tensor:
@@ -75,12 +81,13 @@ class MtfTransformer(TokenFormat, MtfModel):
         shares = heads.pooling_weights(features["inputs_mask"], how)
         shares = ops.cast(self.import_feature(x.mesh, shares, "length"), x.dtype)
         dims = [*x.shape.dims[:-2], x.shape[-1]]
-        # In exact mode, the grid of a product would depend on the states of the padding.
+        # In exact mode, `ops.contract` would round to a grid that depends on the padding's hidden
+        # states.
         exact = graph_state(x.graph).exact
         return mtf.einsum([shares, x], dims) if exact else ops.contract(shares, x, dims)
 
     def read_inputs(self, features: Features, mesh: mtf.Mesh) -> tuple[mtf.Tensor, Context]:
-        """As `hidden_states`, with the context from which a task's head takes its weights."""
+        """Returns the `hidden_states` and their context, with which a task's head makes weights."""
         stack = "encoder" if self.has_encoder else "decoder"
         with tf1.variable_scope("transformer"):
             inputs = TokenFeature(self, self.problem, features, mesh, "inputs")
@@ -88,7 +95,7 @@ class MtfTransformer(TokenFormat, MtfModel):
             return self._stack(stack, context), context
 
     def start_decoding(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> None:
-        """Fills rows of a cache from the inputs, and from `targets` that begin their outputs."""
+        """Fills rows of a cache from the `inputs`, and from the prompts in `targets`."""
         with tf1.variable_scope("transformer"):
             targets = TokenFeature(self, self.problem, features, mesh, "targets")
             self._forward(features, mesh, targets, entries)
@@ -96,7 +103,7 @@ class MtfTransformer(TokenFormat, MtfModel):
     def decoding_step(
         self, ids: mtf.Tensor, position: mtf.Tensor, features: Features, entries: CacheEntries
     ) -> mtf.Tensor:
-        """Adds `ids` [batch..., step] to the cache, and gives the logits [batch, step, vocab].
+        """Adds `ids` [batch..., step] to the cache, and returns the logits [batch, step, vocab].
 
         Where `position` is -1 there is no token, and the logits mean nothing.
         """
@@ -118,11 +125,12 @@ class MtfTransformer(TokenFormat, MtfModel):
         position: mtf.Tensor | None = None,
     ) -> None:
         mesh = context.mesh
-        # The cache's row for each row of the step, unless the step has all of them.
+        # `slot` maps each row of the step to a row of the cache. A step on all rows has none.
         slot = self.import_feature(mesh, features["slot"]) if "slot" in features else None
         context.cache = Cache(entries, mesh, position, slot)
         if self.hparams[PositionsConfig].longest_short_text:
-            # All keys of a cache are rotated alike, so it holds either short texts or long ones.
+            # LongRoPE must rotate all keys of a cache alike, so a cache's length decides whether
+            # its texts count as short or long.
             length = mtf.constant(mesh, entries.shape.length, dtype=tf.int32)
             context.tokens = dataclasses.replace(context.tokens, text_length=length)
 

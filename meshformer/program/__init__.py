@@ -1,4 +1,4 @@
-"""What compiling and running share. Nothing here loads TensorFlow or JAX."""
+"""The types that the compiler and the back ends share. Nothing here loads TensorFlow or JAX."""
 
 from meshformer.checkpoint.roles import Role
 from meshformer.program.backend import Backend, Executable, Variable

@@ -1,7 +1,8 @@
-"""The custom call that attention leaves in a program, for the back end's fused kernel.
+"""Describes the custom call that attention leaves in a program, for a fused kernel to replace.
 
-Its operands are the kernel's, and then the results of our own attention. A back end that has no
-kernel for it passes those on; otherwise XLA drops them, and all that went into them.
+The call's operands are those of the kernel, followed by the results of our own attention. A back
+end without a suitable kernel returns those results. Otherwise they are unused, and XLA removes the
+code that computes them.
 """
 
 from collections.abc import Mapping
@@ -9,20 +10,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The ends of the names of the features that `count_segments` reads.
+# The suffixes of the features that `count_segments` reads.
 SEGMENT_FEATURES = ("_segmentation", "inputs_mask")
 # cuDNN takes the segments of packed rows by their offsets, with this many slots for each row.
 SLOTS = 8
-# The bytes of scratch memory above which cuDNN gets the gradients of packed rows in pieces.
+# If cuDNN would need more bytes of scratch memory than this for the gradients of packed rows, it
+# computes them in pieces.
 _MOST_SCRATCH = 2**31
 
 
 class Block(NamedTuple):
-    """One device's queries [rows, heads, length, d_kv], and the keys that it has at one time.
+    """One attention call: a device's queries, and the keys that the device holds at one time.
 
-    Query i stands at key i + `lag`. With `segments`, it sees only the keys of its own: they are
-    `shared` if keys have those of the queries, and `counted` if `count_segments` covers them.
-    `unfit` names what no kernel can do.
+    The queries are [rows, heads, length, d_kv], and query i is at the position of key i + `lag`.
+    `may_be_hidden` means that the keys come from another device, and may all be masked.
+
+    With `segments`, a query sees only the keys of its own segment. `shared` means that the keys
+    have the same segments as the queries, and `counted` that `count_segments` has counted them.
+    `unfit` names a feature of this call that no kernel supports, if there is one.
     """
 
     kernel: str
@@ -44,9 +49,10 @@ class Block(NamedTuple):
 
     @property
     def most_slots(self) -> int:
-        """The most slots in a row of one call to cuDNN, which takes long and short segments apart.
+        """The most slots in a row of one call to cuDNN. Long and short segments get separate calls.
 
-        Where the keys have segments of their own, either side can make a segment a long one.
+        If the keys have segments of their own, either the queries or the keys can make a segment
+        long, which doubles the number.
         """
         return SLOTS if self.shared else 2 * SLOTS
 
@@ -62,9 +68,10 @@ class Block(NamedTuple):
         return self.rows * slots * self.heads * size
 
     def piece(self) -> "Block":
-        """As much of this block as cuDNN may take at once for the gradients of packed rows.
+        """Returns the largest part of the block whose gradients fit in cuDNN's scratch memory.
 
-        Where that is not all of it, each row of the piece is one memory head of one of our rows.
+        This is for packed rows. If the whole block does not fit, each row of the piece is one
+        memory head of one of the block's rows.
         """
         slots = self.most_slots
         if self.cudnn_scratch(slots) <= _MOST_SCRATCH:
@@ -75,14 +82,15 @@ class Block(NamedTuple):
 
 
 def count_segments(batch: Mapping[str, np.ndarray]) -> int | None:
-    """The most segments in a row of tokens, with padding as one more.
+    """Returns the largest number of segments in any row of a batch, counting padding as one.
 
-    None unless each row's are numbered in rising order, with the padding at its end.
+    The result is None unless every row's segments are numbered in rising order, with the padding at
+    the end.
     """
     sides = [batch[n] for n in ("inputs_segmentation", "targets_segmentation") if n in batch]
     if "inputs_mask" in batch:
         sides.append(batch["inputs_mask"] * batch.get("inputs_segmentation", 1))
-    # As unsigned numbers less one, padding is the largest.
+    # Subtracting 1 as unsigned integers turns the padding's 0 into the largest number.
     if any((np.diff((ids - 1).astype(np.uint32).astype(np.int64)) < 0).any() for ids in sides):
         return None
     most = max((int(ids.max()) for ids in sides), default=1)

@@ -1,4 +1,4 @@
-"""The one interface behind which programs run."""
+"""The interface of a back end, which holds the variables on devices and runs programs."""
 
 import abc
 import contextlib
@@ -17,24 +17,25 @@ from meshformer.program.memory import require_memory
 from meshformer.program.program import Program, VariableSpec, require_same_shapes
 from meshformer.program.target import Target
 
-# A feed to outputs, which stay on the device until `float` or `np.asarray` reads them. An output
-# may be fed again, unread.
+# An executable takes a feed and returns outputs, which stay on the device until `float` or
+# `np.asarray` reads them. An output can be fed to another step without being read.
 Executable = Callable[[Mapping[str, Any]], dict[str, Any]]
 ReadRegion = Callable[[Region], np.ndarray]
 
 
 class Variable(abc.ABC):
-    """A variable as its slices on this process's devices.
+    """A variable, held as slices on this process's devices.
 
     It takes no memory until it is first used or assigned, so loading never draws initial values.
     """
 
     def __init__(self, spec: VariableSpec, devices: list[int], seed: int) -> None:
         self.spec, self.exists = spec, False
-        # How often the host has set it.
+        # The number of times that the host has assigned to it.
         self.assignments = 0
         self._devices, self._seed = list(filter(spec.partition.is_held_by, devices)), seed
-        # For a frozen weight, the folder among a run's checkpoints that holds this very value.
+        # For a frozen weight, the checkpoint folder of the run that already holds its current
+        # value.
         self.stored_in: str | None = None
 
     @abc.abstractmethod
@@ -42,10 +43,10 @@ class Variable(abc.ABC):
 
     @abc.abstractmethod
     def _read(self, device: int) -> np.ndarray:
-        """A device's slice as it is held, which later steps leave as it is."""
+        """Returns a device's slice in its stored form. Later steps do not change the result."""
 
     def assign(self, read: ReadRegion) -> None:
-        """Sets each local slice to `read(its region)`, a slice at a time."""
+        """Sets each local slice to `read(region)`, one slice at a time."""
         holders: dict[str, list[int]] = {}
         for device in self._devices:
             holders.setdefault(str(self.spec.partition.region(device)), []).append(device)
@@ -67,9 +68,9 @@ class Variable(abc.ABC):
             self.reset()
 
     def slices(self) -> Iterator[Slice]:
-        """The local slices that no device before them holds too, as they are now.
+        """Returns the current values of the slices of the `first_holders`.
 
-        A quantized one takes the memory of its values only when the iterator reaches it.
+        A quantized slice is expanded only when the iterator reaches it, to save memory.
         """
         self.create()
         held = {device: self._read(device) for device in self.first_holders()}
@@ -80,7 +81,7 @@ class Variable(abc.ABC):
         return Slice(spec.name, spec.shape, spec.partition.region(device), spec.decode(held))
 
     def first_holders(self) -> list[int]:
-        """The local devices whose slice no device before them holds too."""
+        """Returns the local devices that hold the first copy of their slice in the mesh."""
         return list(filter(self.spec.partition.is_first_copy, self._devices))
 
 
@@ -91,9 +92,9 @@ class Backend(abc.ABC):
     cluster: Cluster
     # This process's devices, by their number in the mesh.
     devices: list[int]
-    # What one of them is, such as "NVIDIA H100" or "logical CPU device".
+    # The kind of those devices, such as "NVIDIA H100" or "logical CPU device".
     device_kind: str
-    # Each one's bytes, where they are known. CPU devices share their machine's.
+    # Each device's memory in bytes, if it is known. CPU devices share the machine's memory.
     memory: float = math.inf
 
     def __init__(self, seed: int) -> None:
@@ -108,20 +109,21 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def profile(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
-        """Writes a trace of the steps inside it, for TensorBoard."""
+        """Returns a context manager that writes a TensorBoard trace of the steps inside it."""
 
     @abc.abstractmethod
     def squaring(self, matrix: np.ndarray) -> Callable[[], object]:
-        """What multiplies the matrix by itself on a local device, and waits for the result."""
+        """Returns a function that squares `matrix` on a local device and waits for the result."""
 
     def expect_decoding(self) -> None:  # noqa: B027
-        """Begins whatever `has_cpu_kernels` would have to wait for."""
+        """Starts in the background any work that `has_cpu_kernels` would have to wait for."""
 
     def has_cpu_kernels(self) -> bool:
         """Whether programs may call `ops.cpu_kernels`."""
         return False
 
     def declare(self, specs: Mapping[str, VariableSpec]) -> None:
+        """Adds the variables that are new, without allocating them, and checks that they fit."""
         require_same_shapes(specs, {name: x.spec for name, x in self.variables.items()})
         weights = sum(spec.slice_bytes for spec in specs.values() if spec.role.defines_model)
         require_memory(weights, self.memory, "the weights", "Lower d_model or the other sizes")
@@ -130,12 +132,16 @@ class Backend(abc.ABC):
         }
 
     def load(self, program: Program, rows: Partition | None = None) -> Executable:
-        """With `rows`, a worker's feed need hold only the rows of its own devices."""
+        """Declares a program's variables, and returns its executable.
+
+        `rows` says how the batch is split. With it, a worker's feed needs to hold only the rows of
+        its own devices.
+        """
         self.declare(program.variables)
         return self._executable(program, rows)
 
     def forget(self, names: Iterable[str]) -> None:
-        """Their memory is freed once no executable uses them."""
+        """Removes these variables. Their memory is freed once no executable uses them."""
         for name in names:
             self.variables.pop(name, None)
 
@@ -144,15 +150,15 @@ class Backend(abc.ABC):
         return True
 
     def capture(self, names: Iterable[str]) -> Callable[[], Iterable[Slice]]:
-        """Holds on to these variables' local slices as they are now, whatever later steps do.
+        """Takes a snapshot of these variables' local slices, which later steps do not change.
 
-        The result brings them to the host. Call it once, on any thread.
+        It returns a function that copies the slices to the host. Call that once, on any thread.
         """
         slices = [self.variables[name].slices() for name in names]
         return lambda: itertools.chain.from_iterable(slices)
 
     def whole(self, name: str) -> np.ndarray:
-        """A copy of a variable, put together from its slices. All workers must call this."""
+        """Assembles a copy of a variable from its slices. All workers must call this together."""
         variable = self.variables[name]
         whole = np.zeros(variable.spec.shape, variable.spec.dtype)
         for part in variable.slices():

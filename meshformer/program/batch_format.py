@@ -1,4 +1,4 @@
-"""The half of a model that runs on the host: what its batches hold, and how they are padded."""
+"""The part of a model that runs on the host: what its batches hold, and how they are padded."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ SAMPLE_WEIGHT = "sample_weight"
 
 
 def padded(array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """With zeros at the end of the axes after the first, where they are shorter than `sizes`."""
+    """Pads the axes after the first with zeros at their end, to at least `sizes`."""
     missing = [max(0, size - own) for size, own in zip(sizes, array.shape[1:], strict=False)]
     missing += [0] * (array.ndim - 1 - len(missing))
     return np.pad(array, [(0, n) for n in [0, *missing]]) if any(missing) else array
@@ -27,7 +27,7 @@ def padded(array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
 def padded_rows(
     rows: Sequence[Sequence[float]], length: int | None = None, dtype: type = np.int32
 ) -> np.ndarray:
-    """As one array, with zeros up to `length` or else the longest."""
+    """Stacks rows into one array, padded with zeros to `length` or else to the longest row."""
     array: np.ndarray = np.zeros((len(rows), length or max(1, *map(len, rows))), dtype)
     for target, row in zip(array, rows, strict=True):
         target[: len(row)] = row
@@ -35,7 +35,7 @@ def padded_rows(
 
 
 class BatchFormat:
-    """The base of `MtfModel`. A precompiled run has this much of the model, and no more."""
+    """The base class of `MtfModel`, which needs no TensorFlow. A precompiled run has only this."""
 
     # Features of [batch, length, ...]. They are padded to one of a few lengths, so that few steps
     # are traced, and each comes with a float `NAME_mask` that is 0.0 for padding.
@@ -53,21 +53,21 @@ class BatchFormat:
 
     @property
     def sides(self) -> list[str]:
-        """The features that `x` and `y` stand for."""
+        """The names of the features that the arguments `x` and `y` of `fit` become."""
         return ["inputs", "targets"]
 
     @property
     def has_task_head(self) -> bool:
-        """Whether it is a transformer that predicts something else than tokens."""
+        """Whether the model is a transformer that predicts something other than tokens."""
         return False
 
     @property
     def passes(self) -> int:
-        """The programs that run in turn for one batch, each on an equal part of its rows."""
+        """The number of programs that run in turn for a batch, on equal parts of its rows."""
         return self.hparams[MeshConfig].num_microbatches
 
     def example_batch(self) -> Batch | None:
-        """One row of a typical batch. Without it, weights are made when the first batch comes."""
+        """Returns one row of a typical batch, or None to build the weights from the first batch."""
         return None
 
     def prepare_batch(self, batch: Batch, lengths: Sequence[int]) -> Batch:
@@ -93,7 +93,10 @@ class BatchFormat:
         return {name: padded(x, [length]) if name in names else x for name, x in batch.items()}
 
     def finish_predictions(self, outputs: np.ndarray, batch: Batch) -> np.ndarray:
-        """Takes off what `prepare_batch` added. Where targets are a sequence, so is the output."""
+        """Cuts from the outputs the positions that `prepare_batch` added.
+
+        The outputs are taken to be a sequence if `targets` is among the `sequence_features`.
+        """
         if "targets" not in self.sequence_features:
             return outputs
         lengths = [batch[n].shape[1] for n in ("targets", *self.sequence_features) if n in batch]

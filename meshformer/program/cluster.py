@@ -9,7 +9,10 @@ from meshformer.errors import MeshformerError
 
 
 class Cluster:
-    """One process alone, and the base of several. Each calls the same methods in the same order."""
+    """A cluster of one process, and the base class for clusters of several.
+
+    All workers must call the same methods in the same order.
+    """
 
     index, size = 0, 1
 
@@ -18,22 +21,22 @@ class Cluster:
         return self.index == 0
 
     def exchange(self, document: Any) -> list[Any]:
-        """Every worker's JSON document. No worker returns before all have called."""
+        """Sends a JSON document, and returns those of all workers once all have called."""
         return [document]
 
     def gather(self, *values: int) -> np.ndarray:
-        """Every worker's values, as [workers, values]."""
+        """Returns every worker's integers, as an array of [workers, values]."""
         return np.array(self.exchange([int(value) for value in values]), np.int64)
 
     def barrier(self) -> None:
         self.gather(0)
 
     def waiting(self) -> contextlib.AbstractContextManager[None]:
-        """Marks a wait for the devices. If all workers stay in such waits, their step has hung."""
+        """Marks a wait for the devices. If all workers wait for too long, their step has hung."""
         return contextlib.nullcontext()
 
     def leave(self) -> None:
-        """Waits for all workers, after which any may exit without being taken for lost."""
+        """Waits for all workers. After that, a worker that exits is not reported as lost."""
 
     def require_agreement(self, settings: dict[str, Any]) -> None:
         chief, *others = self.exchange(settings)

@@ -6,17 +6,18 @@ bits of a float64. No addition then rounds, so neither the order of the terms no
 they are divided among devices can change the result.
 """
 
-# The bits of a float32 that hold its exponent. Alone they are the power of two at or below it.
+# The exponent bits of a float32. Masking with them rounds its magnitude down to a power of two.
 EXPONENT_MASK = 0x7F800000
 # The smallest normal float32, which stands for the largest magnitude of a row of zeros.
 LEAST_SCALE = 2.0**-126
-# Names the TensorFlow ops whose float64 terms are on a grid. Exact mode refuses other such sums.
+# The name given to TensorFlow ops whose float64 terms are on a grid. Exact mode refuses any other
+# sum of floats.
 ON_GRID = "on_grid"
 
-# For a product in which the first factor is like a probability, with a few large entries and very
-# many small ones that together still count. Its grid is set by the sum of its magnitudes, which
-# rounding at most doubles. That bounds the total however many terms there are. These are the bits
-# of the two factors.
+# The bits kept of the two factors of a product whose first factor is like a probability: it has a
+# few large entries, and very many small ones that matter in total. That factor's grid is set by the
+# sum of its magnitudes, which rounding at most doubles. This bounds the result for any number of
+# terms.
 PEAKED_BITS = 31, 21
 
 _FLOAT64_BITS = 53
@@ -26,11 +27,11 @@ _LEAST_TERMS = 2**20
 
 
 def grid_bits(terms: int, factors: int) -> int:
-    """How many bits of each factor are kept, for a sum of `terms` products of `factors` each."""
+    """Returns the bits to keep of each factor, in a sum of `terms` products of `factors` each."""
     terms = max(terms, _LEAST_TERMS if factors == 1 else 1)
     return (_FLOAT64_BITS - (terms - 1).bit_length()) // factors
 
 
 def shift_of(bits: int) -> float:
-    """Adding this times a scale to a float64 and subtracting it again rounds to that grid."""
+    """Returns the c for which `(x + c * scale) - c * scale` rounds a float64 to `bits` bits."""
     return 1.5 * 2.0 ** (_FLOAT64_BITS - bits)

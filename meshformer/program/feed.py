@@ -1,4 +1,4 @@
-"""From a batch to the arrays that a step is fed."""
+"""Converts a batch to the arrays that a step is fed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,12 @@ from meshformer.errors import MeshformerError
 from meshformer.program.batch_format import Batch
 from meshformer.program.hashing import seed_key
 
-# What every model gets beside a batch's own features.
+# The features that `make_feed` adds to every batch.
 ADDED_FEATURES = ("row_mask", "row_index", "step_seed")
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
-    """Models compute in 32 bits. Integers that need more keep them."""
+    """Converts an array to 32 bits, in which models compute, unless its integers need more."""
     if array.dtype.kind == "f":
         return array.astype(np.float32, copy=False)
     if array.dtype.kind in "iu" and array.dtype != np.int32:
@@ -24,7 +24,7 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
 
 
 def as_arrays(batch: Any) -> Batch:
-    """A mapping of features as NumPy arrays with equally many rows."""
+    """Converts a dict of features to NumPy arrays, and checks that their numbers of rows agree."""
     if not isinstance(batch, Mapping) or not batch:
         raise MeshformerError(
             f'a batch is a dict of arrays such as {{"targets": ids}}, not {type(batch).__name__}.'
@@ -52,12 +52,15 @@ def row_count(batch: Batch) -> int:
 
 
 def real_rows(feed: Batch) -> int:
-    """The rows of a feed that do not merely fill it up."""
+    """Returns the number of rows in a feed that are not padding."""
     return int(feed["row_mask"].sum())
 
 
 def make_feed(batch: Batch, rows: int, seed: int = 0, step: int = 0, repeat: bool = False) -> Batch:
-    """A prepared batch, filled up to `rows` with zeros or, if `repeat`, with its last row."""
+    """Pads a prepared batch to `rows`, and adds the `ADDED_FEATURES`.
+
+    The new rows are zeros or, with `repeat`, copies of the last row.
+    """
     real = row_count(batch)
 
     def filled(array: np.ndarray) -> np.ndarray:

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 
 class GroupedProduct(NamedTuple):
-    """Multiplies each group of the rows of x [rows, depth] with a matrix of its own.
+    """Multiplies each group of the rows of x [rows, depth] by a matrix of its own.
 
-    The operands are x, the matrices [groups, depth, width], and the sizes of the groups, which
-    follow each other from the first row on. Any rows after the last group give zeros.
+    The operands are x, the matrices [groups, depth, width], and the sizes of the groups. The groups
+    are consecutive, from the first row on. Any rows after the last group give zeros.
 
-    If it `is_gradient`, the second operand is dy [rows, width], and the result is the float32
+    With `is_gradient`, the second operand is dy [rows, width], and the result is the float32
     gradient of the matrices.
     """
 

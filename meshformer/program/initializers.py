@@ -1,4 +1,4 @@
-"""Initial weights of which any slice can be made alone, bit for bit."""
+"""Initializers that can draw any slice of a weight alone, with the same bits as in the whole."""
 
 import functools
 import math
@@ -15,18 +15,20 @@ from meshformer import process
 from meshformer.config.mesh import Region, whole_region
 from meshformer.program.hashing import fold, fold_array, salt, seed_key
 
-# Elements hashed at a time: few enough to stay in the cache.
+# The number of elements hashed at a time, which is small enough for the CPU's cache.
 _CHUNK = 2**16
-# Fewer values than this are drawn by one thread in less time than a compilation or a pool takes.
+# Below this many values, one thread draws them faster than a compilation or a thread pool could
+# start.
 MANY_VALUES = 2**22
 
 
 class Lookup(NamedTuple):
-    """A slice, as a matrix whose elements a hash of their row and column picks from a table.
+    """A slice as a matrix, whose elements are picked from a table by a hash of row and column.
 
-    Drawing it takes only 32-bit integer arithmetic, so every device gives the same bits: all
-    rounding was done on the host, when the table was made. `keys` has one hash for each row.
-    Each element picks from the row of `table` that `choices`, broadcast to the matrix, names.
+    Drawing it takes only 32-bit integer arithmetic, so every device gives the same bits. All
+    rounding was done on the host, when the table was made. `keys` has a hash for each row, and
+    `columns` has each column's index. `choices` is broadcast to the matrix, and says which row of
+    `table` each element picks from.
     """
 
     table: Any
@@ -35,20 +37,20 @@ class Lookup(NamedTuple):
     columns: Any
 
     def draw(self) -> Any:
-        """The matrix, computed by NumPy or by JAX, whichever the fields' arrays belong to."""
+        """Computes the matrix with NumPy or JAX, whichever the fields' arrays belong to."""
         width = np.uint32(self.table.shape[1])
         places = (fold(self.keys, self.columns) >> np.uint32(16)) & (width - np.uint32(1))
         return self.table.take(self.choices * width + places, mode="clip")
 
 
 class Initializer:
-    """Makes slices for a trainer, and serves as a TensorFlow initializer for a master copy."""
+    """Draws slices of a weight. It can also be called as an ordinary TensorFlow initializer."""
 
     def slice(self, region: Region, seed: int) -> NDArray[np.float32]:
         raise NotImplementedError
 
     def lookup(self, region: Region, seed: int) -> Lookup | None:
-        """What a device needs to draw the slice itself, or None if only the host can draw it."""
+        """Returns what a device needs to draw the slice itself, or None if only the host can."""
         return None
 
     def __call__(self, shape: Sequence[int], dtype: Any = "float32", **_: Any) -> Any:
@@ -66,7 +68,10 @@ def _by_first_axis(values: float | tuple[float, ...], region: Region) -> NDArray
 def _lookup(
     key: int, values: NDArray[np.float32], factor: float | tuple[float, ...], region: Region
 ) -> Lookup:
-    """A lookup among `values`, whose length is a power of two, times each entry's `factor`."""
+    """Returns a `Lookup` that picks from `values` times `factor`.
+
+    The number of `values` is a power of two. A tuple has a factor for each entry of the first axis.
+    """
     *leading, columns = [np.arange(part.start, part.stop) for part in region] or [np.arange(1)]
     keys = np.array([key], np.uint32)
     for indices in leading:
@@ -79,7 +84,7 @@ def _lookup(
 
 @dataclass(frozen=True)
 class Constant(Initializer):
-    """A tuple gives one value to each entry of the first axis."""
+    """Fills a weight with `value`. A tuple has a value for each entry of the first axis."""
 
     value: float | tuple[float, ...]
 
@@ -94,7 +99,11 @@ class Constant(Initializer):
 
 @functools.cache
 def _quantiles(truncated: bool) -> NDArray[np.float32]:
-    """A table, because a vectorised logarithm may round by an element's place in its slice."""
+    """Returns 2**16 quantiles of a normal distribution, scaled to a standard deviation of 1.
+
+    Values are picked from this table and not computed, because a vectorised logarithm may round
+    differently depending on an element's place in its slice.
+    """
     normal = statistics.NormalDist()
     tail = normal.cdf(-2) if truncated else 0.0
     levels = tail + (1 - 2 * tail) * (np.arange(2**16) + 0.5) / 2**16
@@ -104,9 +113,11 @@ def _quantiles(truncated: bool) -> NDArray[np.float32]:
 
 @dataclass(frozen=True)
 class Normal(Initializer):
-    """Normal values keyed by `name`, optionally cut off at two deviations and widened again.
+    """Draws normal values that depend on the seed and on `name`.
 
-    A tuple of deviations gives one to each entry of the first axis.
+    With `truncated`, they are cut off at two standard deviations, and rescaled so that their
+    standard deviation is still `deviation`. A tuple has a deviation for each entry of the first
+    axis.
     """
 
     name: str

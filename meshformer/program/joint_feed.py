@@ -1,7 +1,7 @@
-"""Several microbatches as one feed, for a pipeline in exact mode.
+"""Joins several microbatches into one feed, for a pipeline in exact mode.
 
-Each keeps the graph, and so the bits, of a microbatch that runs alone. The first one's features and
-outputs have their usual names, and those of the others a prefix.
+Each microbatch keeps the graph that it would have alone, and so gives the same bits. The first
+one's features and outputs keep their names, and those of the others get a prefix.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ def join(parts: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
 
 
 def split(joined: Mapping[str, Value]) -> list[dict[str, Value]]:
-    """The inverse of `join`. What was added without a prefix belongs to the first part."""
+    """Undoes `join`. Any name without a prefix belongs to the first part."""
     parts: dict[int, dict[str, Value]] = {0: {}}
     for key, x in joined.items():
         _, number, name = key.split("/", 2) if key.startswith(_PREFIX) else ("", "0", key)

@@ -1,9 +1,10 @@
-"""Refuses what needs several times the memory at hand, before anything is allocated."""
+"""Refuses a model or a step that needs several times a device's memory, before allocating it."""
 
 from meshformer.errors import TooLargeError
 from meshformer.io.units import in_bytes
 
-# Estimates are rough and a machine may swap, so anything below this many times is tried.
+# Estimates are rough and a machine may swap, so anything up to this multiple of the memory is
+# tried.
 MARGIN = 3
 
 

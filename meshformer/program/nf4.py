@@ -32,25 +32,26 @@ LEVELS = np.array(
     ],
     np.float32,
 )
-# Everything is packed into this type, which all meshes can gather. Bytes they cannot.
+# Codes and scales are packed into int32 words, since not every mesh can gather bytes.
 WORD = np.dtype(np.int32)
 CODE_BITS, PHASE_BITS = 4, 8
-# A code and its share of a scale.
+# Each value takes its code, and its share of its block's float32 scale.
 BYTES_PER_VALUE = CODE_BITS / 8 + 4 / BLOCK
 
 _BORDERS = (LEVELS[:-1] + LEVELS[1:]) / 2
 # The two levels that each byte of codes stands for.
 _PAIRS = np.stack([np.tile(LEVELS, 16), np.repeat(LEVELS, 16)], -1)
-# Values coded at a time: few enough to stay in the cache.
+# The number of values quantized at a time, which is small enough for the CPU's cache.
 _CHUNK = 2**16
 
 Read = Callable[[Region], np.ndarray]
 
 
 class Matrices(NamedTuple):
-    """The axes of a weight that are its matrices' inputs and outputs. The others stack matrices.
+    """Says which axes of a weight are its matrices' inputs and outputs.
 
-    In the entries of the first axis that are `transposed`, inputs and outputs change places.
+    Any other axes stack several matrices. `transposed` lists the entries of the first axis in which
+    inputs and outputs are swapped.
     """
 
     inputs: tuple[int, ...]
@@ -81,8 +82,8 @@ def _block_scales(matrix: np.ndarray) -> np.ndarray:
 
 
 def _codes(groups: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """The codes of [groups, values], where each group has one scale."""
-    # bitsandbytes multiplies by the reciprocal too. A division would round some values otherwise.
+    """Returns the 4-bit codes of an array of [groups, values], with one scale for each group."""
+    # bitsandbytes multiplies by the reciprocal too. Dividing would give a few values another code.
     factors = 1 / np.maximum(scales, np.float32(1e-38)).reshape(-1, 1)
     codes, stride = np.zeros(groups.shape, np.uint8), _CHUNK // groups.shape[1]
     for start in range(0, len(groups), stride):
@@ -95,7 +96,7 @@ def _codes(groups: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Packing:
-    """How a slice of `sizes` is held, of a stack of matrices whose whole has `shape`.
+    """The packed form of a slice of `sizes`, cut from a stack of matrices of `shape`.
 
     `order` lists the `stacked` axes, then the outputs, then the inputs. In that order the slice
     consists of *runs* of values that follow each other in the whole matrix. Its words hold:
@@ -120,7 +121,7 @@ class Packing:
 
     @property
     def run_length(self) -> int:
-        """Slices are equal, so every run begins at a multiple of this in its matrix."""
+        """The length of each run. All slices have one size, so runs begin at multiples of it."""
         return self._run_length(self.sizes)
 
     @property
@@ -129,12 +130,12 @@ class Packing:
 
     @property
     def group(self) -> int:
-        """The length of the groups of values in a run that share a scale, whatever its phase."""
+        """The size of the groups of a run's values that share a scale, whatever the run's phase."""
         return math.gcd(self.run_length, BLOCK)
 
     @property
     def has_phases(self) -> bool:
-        """Without them, each group of a run has the next of the run's scales."""
+        """Whether the phases are stored. If not, a run's n-th group has the run's n-th scale."""
         return self.group not in (BLOCK, self.run_length)
 
     @property
@@ -149,7 +150,7 @@ class Packing:
         return [_words(math.prod(self.sizes), CODE_BITS), self.runs * self.blocks, phases]
 
     def _whole_blocks(self, region: Region) -> Region:
-        """The region, widened until it cuts through no block."""
+        """Widens a region until it cuts through no block."""
         wide = list(region)
         for axis in reversed(self.order[self.stacked :]):
             if self._run_length(_sizes(tuple(wide))) % BLOCK:
@@ -157,7 +158,7 @@ class Packing:
         return tuple(wide)
 
     def _group_scales(self, scales: np.ndarray, phases: np.ndarray) -> np.ndarray:
-        """[runs, blocks] to [runs, groups]."""
+        """Turns the scales of [runs, blocks] into the scale of each group, [runs, groups]."""
         places = phases[:, None] + np.arange(0, self.run_length, self.group)
         return np.take_along_axis(scales, places // BLOCK, 1)
 
@@ -189,7 +190,7 @@ class Packing:
         return np.concatenate(words)
 
     def unpack(self, words: np.ndarray) -> np.ndarray:
-        """The slice's values in float32. `ops.quantized` does the same on a device."""
+        """Dequantizes the slice to float32. `ops.quantized` does the same on a device."""
         codes, scales, phases = np.split(words, np.cumsum(self.sections)[:-1])
         scales = scales.view(np.float32).reshape(self.runs, self.blocks)
         if self.has_phases:
@@ -202,14 +203,14 @@ class Packing:
 
 @dataclass(frozen=True)
 class Nf4:
-    """How a slice of `sizes` is held, of a weight of `shape`: as one vector of words."""
+    """The packed form of a slice of `sizes`, cut from a weight of `shape`: one vector of words."""
 
     matrices: Matrices
     shape: tuple[int, ...]
     sizes: tuple[int, ...]
 
     def parts(self) -> Iterator[tuple[slice, Packing]]:
-        """The slice's entries of the first axis, in parts whose matrices all lie the same way."""
+        """Divides the slice's first axis into parts whose matrices are all transposed, or none."""
         inputs, outputs, transposed = self.matrices
         stack = tuple(axis for axis in range(len(self.shape)) if axis not in inputs + outputs)
         start = 0
@@ -228,7 +229,7 @@ class Nf4:
         return [sum(packing.sections) for _, packing in self.parts()]
 
     def pack(self, region: Region, read: Read) -> np.ndarray:
-        """The words of a region. It also reads the rest of each block that the region cuts."""
+        """Quantizes a region to words. It also reads the rest of any block that it cuts."""
         first, words = region[0].start, []
         for entries, packing in self.parts():
             part = slice(first + entries.start, first + entries.stop), *region[1:]
@@ -242,7 +243,7 @@ class Nf4:
 
 
 def as_quantized(snapshot: Snapshot, weights: Mapping[str, Matrices]) -> Snapshot:
-    """The snapshot with the values that these weights have once they are quantized."""
+    """Returns a snapshot in which these `weights` read as if quantized and dequantized again."""
 
     def read(name: str, region: Region) -> np.ndarray:
         if not (matrices := weights.get(name)):

@@ -17,7 +17,7 @@ from meshformer.program.initializers import Initializer
 from meshformer.program.nf4 import WORD, Matrices, Nf4, Read
 from meshformer.program.shapes import BatchShapes
 
-# Begins the name of each custom call in StableHLO that the back end replaces.
+# The prefix of the name of each custom call in StableHLO that the back end replaces.
 CUSTOM_CALL_PREFIX = "meshformer."
 # The name, shape and type of each feature that a step is fed.
 Signature = tuple[tuple[str, tuple[int, ...], str], ...]
@@ -32,7 +32,10 @@ def rows_of(signature: Signature) -> int:
 
 
 class Stack(NamedTuple):
-    """A variable's place in the one array that holds it for all of a device's blocks of a loop."""
+    """A variable's place in the array that stacks it with its counterparts in a loop's blocks.
+
+    `name` is the array's name, and `size` is the number of blocks that one device holds.
+    """
 
     name: str
     position: int
@@ -41,10 +44,13 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True)
 class VariableSpec:
-    """`owner` names the weight that a slot, a gradient sum or a reference weight belongs to.
+    """Describes a variable: its shape, its split over the mesh, its type and its initializer.
 
-    Devices hold a weight that has `quantized` matrices as 4-bit codes and scales. Its shape and
-    `dtype` are still those of its values, which is all that the host reads and writes.
+    `owner` names the weight that an optimizer slot, a gradient sum or a reference weight belongs
+    to.
+
+    If `quantized` is set, devices hold the weight as 4-bit codes and scales. `shape` and `dtype`
+    still describe its values, since the host reads and writes only those.
     """
 
     name: str
@@ -62,7 +68,7 @@ class VariableSpec:
 
     @property
     def nf4(self) -> Nf4 | None:
-        """How a device holds its slice, if that is quantized."""
+        """The packed form of a device's slice, or None if the variable is not quantized."""
         return self.quantized and Nf4(self.quantized, self.shape, self.partition.slice_shape)
 
     @property
@@ -75,36 +81,40 @@ class VariableSpec:
         return WORD if self.quantized else self.dtype
 
     def encode(self, region: Region, read: Read) -> np.ndarray:
-        """What a device holds for its `region` of the values that `read` gives."""
+        """Reads a `region` with `read`, and converts it to the form that a device holds."""
         return self.nf4.pack(region, read) if self.nf4 else np.asarray(read(region), self.dtype)
 
     def decode(self, held: np.ndarray) -> np.ndarray:
-        """The values of a slice that a device holds. Encoding them changes none of them."""
+        """Converts a device's slice to its values. Encoding those again loses nothing."""
         return self.nf4.unpack(held) if self.nf4 else held
 
     @property
     def slice_bytes(self) -> int:
-        """What it adds to each device, where a pipeline's stages all hold as much."""
+        """The bytes that the variable takes on each device, averaged over a pipeline's stages."""
         return math.prod(self.held_shape) * self.held_dtype.itemsize // self.partition.stages
 
     @property
     def array(self) -> str:
-        """The name of the array that holds it."""
+        """The name of the array that holds the variable: its stack's name, or else its own."""
         return self.stack.name if self.stack else self.name
 
     @property
     def leading(self) -> tuple[int, ...]:
-        """The axes of a device's part of that array before the variable's own."""
+        """The axes before the variable's own in its array: (blocks,) in a stack, or else ()."""
         return (self.stack.size,) if self.stack else ()
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
-        """That of a device's part of the array."""
+        """The shape of a device's part of the array that holds the variable."""
         return (*self.leading, *self.held_shape)
 
 
 def by_array(variables: Iterable[VariableSpec]) -> dict[str, VariableSpec]:
-    """The first variable of each array. Those of one stack differ only in name and values."""
+    """Maps each array's name to its first variable.
+
+    That one can stand for the others, since the variables of a stack differ only in name and
+    values.
+    """
     arrays: dict[str, VariableSpec] = {}
     for spec in variables:
         arrays.setdefault(spec.array, spec)
@@ -126,7 +136,7 @@ def require_same_shapes(new: Mapping[str, VariableSpec], known: Mapping[str, Var
 
 
 class Transfer(NamedTuple):
-    """One collective, with the bytes that each device puts in."""
+    """One collective operation, with the mesh axes that it spans and each device's input bytes."""
 
     kind: str
     axes: tuple[str, ...]
@@ -135,11 +145,12 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """What each device runs in a step. `code` is a TensorFlow function, or StableHLO as text.
+    """The code that each device runs in a step: a TensorFlow function, or StableHLO as text.
 
-    It takes the device's number, the features of `signature`, and the arrays that hold
-    `variables`. It gives `outputs`, each whole on every device. A TensorFlow function changes
-    variables in place; StableHLO also gives the new values of the arrays in `updated`.
+    `code` takes the device's number, the features of `signature`, and the arrays that hold
+    `variables`. It returns `outputs`, each of which is whole on every device. A TensorFlow function
+    changes variables in place, while StableHLO also returns the new values of the arrays in
+    `updated`.
     """
 
     code: Any
@@ -147,22 +158,22 @@ class Program:
     variables: dict[str, VariableSpec]
     outputs: list[str]
     updated: list[str]
-    # Of matrix products, on the whole mesh.
+    # The FLOPs of the step's matrix products, summed over the whole mesh.
     flops: int
     traffic: list[Transfer]
     # The part of `flops` that is attention over packed rows, of which a kernel may skip some.
     packed_flops: int = 0
-    # Whether the back end must finish what exact mode has begun.
+    # Whether this is a program of exact mode, whose local sums the back end must still make exact.
     exact: bool = False
 
     @property
     def read(self) -> list[str]:
-        """The arrays that are not among the `updated`."""
+        """The names of the arrays that the program reads and does not update."""
         return [name for name in by_array(self.variables.values()) if name not in self.updated]
 
 
 class CacheShape(NamedTuple):
-    """A KV cache, by the batch that it serves."""
+    """Identifies a KV cache by its rows, the length of the encoder's inputs, and its own length."""
 
     rows: int
     input_length: int
@@ -173,12 +184,12 @@ class CacheShape(NamedTuple):
         return f"cache/{self.rows}x{self.input_length}x{self.length}"
 
 
-# Follows a cache's prefix in the name of an entry that holds one state for each row.
+# In the name of a recurrent state's entry, this follows the cache's prefix.
 RECURRENT_ENTRY = "recurrent/"
 
 
 class Step(NamedTuple):
-    """A kind of step, named as the method of `StepBuilder` that builds it.
+    """A kind of step. `kind` is the name of the method of `StepBuilder` that builds it.
 
     `prefill`, `extend`, `generate`, `decode`, `copy` and `reorder` work on a `cache`.
     """
@@ -192,19 +203,23 @@ class Step(NamedTuple):
 
 
 class LossForm(enum.Enum):
-    """What a model's loss looks like, which decides how a short batch can be filled."""
+    """The form of a model's loss, which decides how a short batch can be padded."""
 
-    # The trainer masks it. The filling repeats a real row, since zeros might give NaN.
+    # A loss for each row, which the trainer masks. The padding repeats a real row, since zeros
+    # might give NaN.
     FOR_EACH_ROW = "for_each_row"
     # A scalar with a `loss_weight`, for which rows of zeros count as nothing.
     MASKED = "masked"
-    # A scalar of which nothing is known, so no filling is safe. A short batch stays short.
+    # A scalar without a `loss_weight`. Padding might change it, so a short batch stays short.
     OPAQUE = "opaque"
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What a model's first graph shows. `loss_form` is None if that graph had no loss."""
+    """A model's variables, dimension names and form of loss, as found in its first graph.
+
+    `loss_form` is None if that graph had no loss.
+    """
 
     variables: dict[str, VariableSpec]
     dimensions: frozenset[str]
@@ -212,16 +227,17 @@ class ModelSpec:
 
 
 class ProgramSource(Protocol):
-    """The compiler, or what it stored."""
+    """Provides a model's programs. It is the compiler, the program cache or the stored programs."""
 
     shapes: BatchShapes
 
     def batch_format(self, mode: ModeKeys) -> BatchFormat: ...
 
     def model_spec(self, example: Batch, mode: ModeKeys, trusted: bool) -> ModelSpec:
-        """For batches like `example`, which for a prediction may lack what only the loss needs.
+        """Builds the model for batches like `example`, and describes it.
 
-        Some faults show only in the lowering, which is tried unless the batch is `trusted`.
+        For a prediction, `example` may lack the features that only the loss needs. Unless the
+        example is `trusted`, the graph is also lowered, since some errors show only then.
         """
 
     def require_memory(self, step: Step, signature: Signature) -> None:

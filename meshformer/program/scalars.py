@@ -1,10 +1,12 @@
-"""The numbers of a training step that change from one to the next.
+"""The scalar inputs of a training step, such as the learning rate and the loss scale.
 
-They are worked out on the host and fed in, so one program serves a whole run. A step is skipped by
-a zero for each name that ends in `rate` and a one for each other, so no device ever branches.
+They are computed on the host and fed in, so one program serves a whole run. To skip an update
+without branching, a device replaces each scalar whose name ends in `rate` by zero, and each other
+one by one.
 
-Two are also outputs, which the next program is fed while they are still on the devices: `proceed`
-is 0 once a loss or a gradient was not finite, and `earlier_weight` adds up the microbatches.
+Two scalars are also outputs, which are fed to the next program without leaving the devices.
+`proceed` is 0 once a loss or a gradient was not finite, and `earlier_weight` is the sum of the loss
+weights of the microbatches so far.
 """
 
 import numpy as np
@@ -57,12 +59,16 @@ _OPTIMIZERS = {"SGD": _sgd, "Adam": _adam, "AdamW": _adamw, "Adafactor": _adafac
 def step_scalars(
     hparams: HParams, rate: float = 0, updates: int = 0, loss_scale: float = 1, averaged: int = 0
 ) -> dict[str, np.ndarray]:
-    """For the first microbatch of the step that follows `updates` earlier ones, of which the
-    moving average holds the last `averaged`."""
+    """Returns the scalars for the first microbatch of a training step.
+
+    `rate` is the learning rate. `updates` counts the earlier updates, and `averaged` counts those
+    of them that the moving average includes.
+    """
     config = hparams[OptimizerConfig]
     scalars = _OPTIMIZERS[config.optimizer](config, rate, updates)
     if decay := config.ema_decay:
-        # Corrected as Adam's moments are, so that the initial weights have no part in it.
+        # The average is bias-corrected like Adam's moments, so the initial weights have no part in
+        # it.
         scalars["average_rate"] = (1 - decay) / (1 - decay ** (averaged + 1))
     scalars |= {"loss_scale": loss_scale, "proceed": 1}
     if hparams[MeshConfig].num_microbatches > 1:

@@ -10,7 +10,7 @@ from meshformer.errors import MeshformerError, suggestion
 
 log = logging.getLogger(__name__)
 
-# Float32's largest, with room for Adam's correction.
+# This is below float32's largest value by enough to allow for Adam's bias correction.
 _LARGEST_RATE = 1e36
 
 
@@ -92,6 +92,7 @@ def _product(config: ScheduleConfig, factors: list[str], step: int) -> float:
 
 
 def _share_of_peak(config: ScheduleConfig, step: int) -> float:
+    """Returns the schedule's value at `step`, divided by its highest value."""
     factors = [name for name in config.factors if name != "constant"]
     # Only the warm-up rises. So the peak is at its end, unless a linear decay begins before that.
     end = config.train_steps
@@ -101,7 +102,7 @@ def _share_of_peak(config: ScheduleConfig, step: int) -> float:
 
 
 def learning_rate(hparams: HParams, step: int) -> float:
-    """The rate of the step that follows `step` completed ones."""
+    """Returns the learning rate of the step that follows `step` completed ones."""
     config = hparams[ScheduleConfig]
     if config.is_scaled_to_peak:
         rate = config.learning_rate * _share_of_peak(config, step)

@@ -1,4 +1,4 @@
-"""The shapes that a batch is padded to: few, since each is compiled, and all split by the mesh."""
+"""The shapes to which batches are padded. The mesh can split each, and each is compiled once."""
 
 import dataclasses
 import itertools
@@ -20,17 +20,18 @@ from meshformer.config.hparams import HParams
 from meshformer.config.mesh import LAYERS_DIM, MICROBATCH_DIM, MeshSpec
 from meshformer.errors import MeshformerError
 
-# Rows are padded to max_length, or a half, a quarter... of it, down to this many tokens. Longer
-# ones are padded to twice max_length, and so on up to the model's context.
+# Rows are padded to max_length, or to a half or a quarter of it and so on, down to this many
+# tokens. Longer rows are padded to twice max_length and so on, up to the model's context.
 SHORTEST_LENGTH = 32
 BATCH_DIMS = ("batch", "outer_batch", "inner_batch")
 
 
 def mesh_spec(hparams: HParams) -> MeshSpec:
-    """With the rules that follow from those given.
+    """Parses the mesh and the layout, and adds the rules that the given ones imply.
 
-    Memory heads are split with the heads, or replicated where there are too few. A pipeline's
-    stages share out the microbatches for what comes before and after it, such as the loss.
+    Memory heads are split like the heads, or replicated if there are too few of them. A pipeline's
+    stages divide the microbatches among them for the work before and after the pipeline, such as
+    the loss.
     """
     config, stacks = hparams[MeshConfig], map(hparams.for_stack, ["encoder", "decoder"])
     spec = MeshSpec.parse(config.mesh_shape, config.layout, config.storage_layout)
@@ -49,7 +50,7 @@ def mesh_spec(hparams: HParams) -> MeshSpec:
 
 
 def _length_multiple(hparams: HParams) -> int:
-    """What the layers need a device's part of a padded row to be a multiple of."""
+    """Returns the number that each device's part of the padded length must be a multiple of."""
     model = hparams[TransformerConfig]
     layers = {*model.encoder_layers, *model.decoder_layers}
     has_experts = layers & {"moe", "hmoe", "moe_1d", "moe_2d"}
@@ -61,7 +62,10 @@ def _length_multiple(hparams: HParams) -> int:
 
 
 class BatchShapes:
-    """If `fixed`, as for stored programs, a batch has one shape whatever it holds."""
+    """The `lengths` to which a model's batches are padded, and the multiple of their rows.
+
+    With `fixed`, as for stored programs, every batch is padded to `max_length`.
+    """
 
     def __init__(self, hparams: HParams, fixed: bool = False) -> None:
         self.fixed = fixed
@@ -76,7 +80,8 @@ class BatchShapes:
         self.row_multiple = outer * mesh.parts("inner_batch") or mesh.parts("batch")
         multiple = mesh.parts("length") * _length_multiple(hparams)
         self.lengths = [batch.max_length]
-        # An exact product's grid depends on the padding, which must then not depend on the mesh.
+        # In exact mode a product's grid depends on the padded length, so that length must not
+        # depend on the mesh.
         is_exact = hparams[MeshConfig].exact
         least = math.inf if fixed or is_exact else max(SHORTEST_LENGTH, 2 * multiple)
         while (half := multiple * math.ceil(self.lengths[0] / 2 / multiple)) >= least:
@@ -86,16 +91,17 @@ class BatchShapes:
         while self.lengths[-1] < context:
             self.lengths.append(min(2 * self.lengths[-1], context))
         if is_exact and self.lengths[1:] and context != hparams.context_length():
-            # The context was rounded for the mesh.
+            # The last length is the context rounded down for this mesh, so it would differ between
+            # meshes.
             self.lengths.pop()
-        # LongRoPE rotates longer texts in another way, so shorter ones need a cache of their own.
+        # LongRoPE rotates long texts differently, so short ones need a cache length of their own.
         self.longest_short_text = short = hparams[PositionsConfig].longest_short_text
         if short and short < self.lengths[-1] and short % multiple == 0 and not fixed:
             self.lengths = sorted({*self.lengths, short})
 
     @property
     def limit(self) -> str:
-        """The longest length in words, for a message."""
+        """The longest length as a phrase for a message, such as "max_length is 256"."""
         name = "max_length" if self.lengths[-1] == self.max_length else "the model's context"
         return f"{name} is {self.lengths[-1]}"
 
@@ -107,10 +113,10 @@ class BatchShapes:
         return tokens <= (self.longest_short_text or 0)
 
     def cache_length(self, read: int, wanted: int, may_move: bool) -> int:
-        """The length of a cache for a text of `read` tokens that may grow to `wanted`.
+        """Returns the length of the cache for a text of `read` tokens that may grow to `wanted`.
 
-        With LongRoPE a short text gets a short cache. If it outgrows that it has to move to a
-        longer one, which reads it again.
+        With LongRoPE, a short text gets a short cache. If it outgrows that, it moves to a longer
+        cache and is read again. Without `may_move`, a text that could outgrow it is refused.
         """
         length, short = self.padded_length(wanted), self.longest_short_text or 0
         if not self.is_short(read) or self.is_short(length):
@@ -134,9 +140,10 @@ class BatchShapes:
         return short
 
     def batches(self, lengths: Sequence[int], rows: int) -> Iterator[tuple[list[int], int]]:
-        """The numbers of items of like length, and the rows to fill each such batch up to.
+        """Groups items of similar length, and yields each batch's indexes and its padded rows.
 
-        A batch of items beyond `max_length` has fewer rows, so that it holds no more tokens.
+        A batch has `rows` rows. If its items are longer than `max_length` it has fewer, so that it
+        holds no more tokens than a usual batch.
         """
         order = sorted(range(len(lengths)), key=lengths.__getitem__)
         rooms = (max(self.padded_length(lengths[n]), self.max_length) for n in order)
@@ -148,7 +155,10 @@ class BatchShapes:
             start = end
 
     def mesh_for(self, rows: int) -> MeshSpec:
-        """A batch that can be neither split nor filled up runs whole on every device."""
+        """Returns the mesh for a batch of `rows`, without the batch's rules if it cannot be split.
+
+        Such a batch runs whole on every device.
+        """
         if rows % self.row_multiple == 0:
             return self.mesh
         layout = {dim: axis for dim, axis in self.mesh.layout.items() if dim not in BATCH_DIMS}

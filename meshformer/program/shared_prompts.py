@@ -1,11 +1,12 @@
 """Batches in which the rows of a group share one copy of their prompt.
 
-Each of a group's rows begins with one slice of the prompt, and goes on with its own completion.
-So every layer computes each token of the prompt once. Only attention needs the whole prompt, and
-it takes the keys and values of the other slices from the neighbouring rows.
+The prompt is cut into one slice for each row of the group. A row holds its slice, followed by its
+own completion, so every layer computes each token of the prompt once. Only attention needs the
+whole prompt, and it takes the keys and values of the other slices from the neighbouring rows.
 
-The feature `SHARED` is [rows, rows of a group, tokens of a slice]. It is 1 where a place in the
-slices holds a token. The prompt ends with the last slice, so its distances are the true ones.
+The feature `SHARED` is [rows, rows of a group, tokens of a slice]. It is 1 where the slices hold a
+token, and 0 for padding. The padding comes before the prompt, so that the distances from the prompt
+to the completion are the true ones.
 """
 
 import math
@@ -24,12 +25,12 @@ from meshformer.program.batch_format import Batch
 from meshformer.program.shapes import BatchShapes
 
 SHARED = "targets_shared"
-# Each works on single tokens, or sees the others only through `attend_within_text`.
+# These layers work on each token alone, or see other tokens only through `attend_within_text`.
 _LAYERS = {"att", "self_att", "local_att", "local_self_att", "nope_att", "local_nope_att", "drd"}
 
 
 def can_share(hparams: HParams, shapes: BatchShapes, group: int) -> bool:
-    """Whether such batches give the same results as plain ones, with each group on one device."""
+    """Whether sharing prompts leaves the results unchanged, and keeps each group on one device."""
     rows = hparams[BatchConfig].batch_size // hparams[MeshConfig].num_microbatches
     rates = (x for name, x in hparams[DropoutConfig].values().items() if name.endswith("dropout"))
     return (
@@ -44,14 +45,15 @@ def can_share(hparams: HParams, shapes: BatchShapes, group: int) -> bool:
 
 
 def _rounded_up(count: int, least: int) -> int:
-    """To a power of two, since each length is compiled."""
+    """Rounds `count` up to a power of two of at least `least`, since each length is compiled."""
     return max(least, 1 << (count - 1).bit_length())
 
 
 def share_prompts(plain: Batch, group: int, longest_answer: int, shapes: BatchShapes) -> Batch:
-    """The same examples with each `group` of rows sharing its prompt, if that makes rows shorter.
+    """Rewrites a batch so that each `group` of rows shares its prompt, if that shortens the rows.
 
-    `plain` has one example in each row, and all before its first counted target is the prompt.
+    `plain` has one example in each row. Its prompt is everything before the first target that
+    `targets_mask` includes.
     """
     batch = {name: np.asarray(x) for name, x in plain.items()}
     targets, counted = batch["targets"], batch["targets_mask"] > 0
@@ -75,6 +77,6 @@ def share_prompts(plain: Batch, group: int, longest_answer: int, shapes: BatchSh
 
     del batch["targets_segmentation"]
     batch = {name: moved(x) * is_own if x.ndim > 1 else x for name, x in batch.items()}
-    # The model reads each row's targets one place later.
+    # The model shifts the targets one position to the right to make its inputs.
     batch["targets"][:, :width] = moved(inputs)[:, 1 : width + 1]
     return batch | {"targets_start": moved(inputs), "targets_position": places, SHARED: shared >= 0}

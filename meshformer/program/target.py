@@ -1,23 +1,27 @@
-"""What a program is compiled for."""
+"""The platform and the kind of mesh that a program is compiled for."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
 class Tiling(NamedTuple):
-    """How many logits, and how many attention scores, exist at a time, and in how few rows."""
+    """The sizes of the tiles in which the loss, attention and dropless experts are computed.
+
+    The `_elements` fields limit the logits or attention scores that exist at a time. The `_rows`
+    fields give the fewest rows that a tile may have.
+    """
 
     loss_elements: int
     loss_rows: int
     attention_elements: int
     attention_rows: int
-    # The least and the most rows of a tile of dropless experts.
+    # The smallest and the largest number of rows in a tile of dropless experts.
     expert_rows: tuple[int, int] = 64, 512
 
 
 # Tiles stay in a core's cache, with enough rows for a matrix product at full speed.
 CACHE_TILING = Tiling(2**22, 256, 2**20, 128)
-# XLA compiles each tile anew, so there tiles only bound memory.
+# XLA compiles each tile separately, so its tiles are large and serve only to bound memory.
 _XLA_TILING = {
     "cpu": Tiling(2**23, 256, 2**22, 128),
     "gpu": Tiling(2**29, 1024, 2**28, 1024, (256, 4096)),
@@ -37,11 +41,11 @@ class Target:
     device_names: tuple[str, ...] = ()
     # The fused kernel that the back end may put in the place of our own attention.
     attention_kernel: str | None = None
-    # Whether no result may depend on the mesh, even in its last bit. See `program.exact`.
+    # Whether results must be the same on every mesh, to the last bit. See `program.exact`.
     exact: bool = False
 
     def with_attention_kernel(self, name: str) -> "Target":
-        """For a value of the hparam `fused_attention`."""
+        """Returns this target with the kernel that the hparam `fused_attention=name` selects."""
         kernel = _ATTENTION_KERNELS.get(self.platform) if name == "auto" else name
         is_fused = self.mesh_impl == "xla" and kernel != "none" and not self.exact
         return replace(self, attention_kernel=kernel if is_fused else None)
@@ -57,15 +61,15 @@ class Target:
 
     @property
     def reduces_late(self) -> bool:
-        """Whether a loop all-reduces a block's gradients while it works on the next block.
+        """Whether a loop all-reduces one block's gradients while it works on the next block.
 
-        A TPU's compiler is asked to move them itself.
+        On a TPU, the compiler is asked to overlap the all-reduces itself.
         """
         return self.mesh_impl == "xla" and self.platform == "gpu"
 
     @property
     def has_grouped_products(self) -> bool:
-        """Whether dropless experts use them. On a CPU, a loop over tiles does less work."""
+        """Whether dropless experts use `GroupedProduct`. On a CPU, tiles take less work."""
         return self.mesh_impl == "xla" and self.platform != "cpu"
 
     @property

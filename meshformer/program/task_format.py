@@ -14,7 +14,7 @@ from meshformer.errors import MeshformerError
 if TYPE_CHECKING:
     from meshformer.compat import mtf
 
-# Without the hparam `task`, the first of these that suits the model and the data is taken.
+# If the hparam `task` is not set, the first of these that suits the model and the data is used.
 _DEFAULT_TASKS = ("classification", "denoising", "sequence_to_sequence", "language_model")
 
 
@@ -26,12 +26,15 @@ class Feature(NamedTuple):
 
     @property
     def stored_type(self) -> type:
-        """Models compute in 32 bits."""
+        """The 32-bit type in which the feature is stored and fed to the model."""
         return np.float32 if np.dtype(self.dtype).kind == "f" else np.int32
 
 
 class TaskFormat(Protocol):
-    """`tasks.Task` explains each member. The graph's types are left open, since they lie above."""
+    """The part of `tasks.Task` that a transformer needs. That class explains each member.
+
+    The graph's types are `Any` here, since this package may not import them.
+    """
 
     metrics: ClassVar[Mapping[str, str]]
     predicts_tokens: ClassVar[bool]
@@ -48,7 +51,7 @@ class TaskFormat(Protocol):
 
 
 def choose_task(hparams: HParams, has_encoder: bool, data: DataConfig | None = None) -> Any:
-    """The task that the hparams name, or else the one that suits the model and its `data`."""
+    """Creates the task that the hparams name, or else the one that suits the model and `data`."""
     defaults = {name: TASKS.get(name) for name in _DEFAULT_TASKS}
     suited = next(name for name, x in defaults.items() if x.suits(hparams, has_encoder, data))
     name = hparams[TaskConfig].task or suited

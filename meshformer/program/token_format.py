@@ -1,4 +1,7 @@
-"""Checks and pads a batch of token ids on the host: a device that fails leaves the rest waiting."""
+"""Checks and pads a transformer's batches of token ids.
+
+The checks run on the host, because an error on one device would leave the others waiting.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -22,7 +25,10 @@ _SUFFIXES = ("", "_segmentation", "_position", "_mask")
 
 
 def _features_of(side: str) -> list[str]:
-    """The features that describe one side's tokens. Only a decoder has a start id."""
+    """Returns the names of the features that describe the tokens of `side`.
+
+    Only the inputs have token types, and only what a decoder reads has a start id.
+    """
     return [side + suffix for suffix in (*_SUFFIXES, "_type" if side == "inputs" else "_start")]
 
 
@@ -48,7 +54,7 @@ def check_range(name: str, array: np.ndarray, limit: int, what: str) -> None:
 
 
 def _side(batch: Batch, side: str, model: "TokenFormat", max_length: int) -> Batch:
-    """One side's features, with a mask that says which positions are real."""
+    """Checks the features of `side`, and returns them with a mask of the real positions."""
     problem, types = model.problem, model.hparams[TransformerConfig].type_vocab_size
     if side not in batch:
         raise MeshformerError(
@@ -89,7 +95,10 @@ def _prepare(
     lengths: Sequence[int],
     own: Mapping[str, Feature],
 ) -> Batch:
-    """The features of `sides` and the task's `own`, padded to the first of `lengths` that fits."""
+    """Checks a batch, and pads it to the first of `lengths` that fits.
+
+    The result has the features of `sides`, any sample weights, and the task's `own` features.
+    """
     task = model.task
     every_side = {*_SIDES, *task.token_features}
     known = {
@@ -129,10 +138,10 @@ def _prepare(
 
 
 class TokenFormat(BatchFormat):
-    """A transformer's batches."""
+    """The `BatchFormat` of a transformer, whose features are token ids."""
 
-    # For a model with a head of its own, what one row's `targets` are like: 0.0, say, or [0] with
-    # "targets" among the `sequence_features`. Its tokens are then the `inputs`.
+    # A model with its own head sets this to an example of one row's `targets`, such as 0.0, or [0]
+    # if "targets" is among its `sequence_features`. Its tokens are then the `inputs`.
     example_target: Any = None
 
     @functools.cached_property
@@ -141,7 +150,7 @@ class TokenFormat(BatchFormat):
 
     @property
     def has_task_head(self) -> bool:
-        """Whether it predicts something else than tokens."""
+        """Whether the model predicts something other than tokens."""
         return self.example_target is not None or not self.task.predicts_tokens
 
     @property
@@ -174,9 +183,11 @@ class TokenFormat(BatchFormat):
 
     @property
     def passes(self) -> int:
-        """A pipeline takes all microbatches at once. Predictions and caches have no such axis.
+        """The number of programs that run in turn for a batch.
 
-        In exact mode each microbatch is a pass, and `compiler.lockstep` runs several together.
+        A pipeline takes all microbatches in one pass, along a dimension of their own. Predictions
+        and caches have no such dimension. In exact mode each microbatch is a pass, and
+        `compiler.lockstep` runs several passes together.
         """
         is_staged = self._shapes.mesh.parts(LAYERS_DIM) > 1 and self.mode != ModeKeys.PREDICT
         return 1 if is_staged and not self.hparams[MeshConfig].exact else super().passes
@@ -189,7 +200,10 @@ class TokenFormat(BatchFormat):
 
     @property
     def _wanted(self) -> tuple[Sequence[str], Mapping[str, Feature]]:
-        """The sides and the further features of a batch. What only a loss needs is the task's."""
+        """The token features and the task's other features that a batch needs in this mode.
+
+        A prediction needs none of the task's features, which serve only the loss.
+        """
         if self.mode == ModeKeys.PREDICT:
             return self.sides, {}
         return self.task.token_features or self.sides, self.task.features
@@ -212,7 +226,7 @@ class TokenFormat(BatchFormat):
         if not self.has_decoder and self.mode == ModeKeys.PREDICT and "inputs" in batch:
             batch = {"targets": np.zeros_like(batch["inputs"]), **batch}
         if SHARED in batch:
-            # It has been padded to one of a few lengths of its own.
+            # `share_prompts` has already padded this batch, to a length of its own choice.
             rest = {name: x for name, x in batch.items() if name != SHARED}
             lengths = [batch["targets"].shape[1], max(batch["targets"].shape[1], lengths[-1])]
             return _prepare(rest, sides, self, lengths, own) | {
@@ -221,10 +235,11 @@ class TokenFormat(BatchFormat):
         return _prepare(batch, sides, self, lengths, own)
 
     def prepare_inputs(self, batch: Batch, lengths: Sequence[int]) -> Batch:
-        """For a step that only reads."""
+        """Checks and pads a batch that has only `inputs`, as for hidden states or a classifier."""
         return _prepare(batch, ["inputs"], self, lengths, {})
 
     def _with_labels(self, batch: Batch, lengths: Sequence[int]) -> Batch:
+        """Prepares a batch whose tokens are the `inputs`, and whose `targets` are labels."""
         tokens = {name: x for name, x in batch.items() if name.startswith("inputs")}
         if tokens.get("inputs_segmentation", np.zeros(1)).max() > 1:
             raise MeshformerError("a model with a head reads one text a row, so it cannot pack.")

@@ -1,1 +1,1 @@
-"""Compares a model on its mesh with the unsplit one."""
+"""Checks that a model gives the same results on its mesh as it does on one device."""

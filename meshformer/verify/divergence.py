@@ -19,16 +19,22 @@ from meshformer.models.base import Features
 from meshformer.program import Batch, Step, signature_of
 from meshformer.training.optimizer import Optimizer
 
-# Float32 rounding, as a share of a tensor's largest entry.
+# The most that float32 rounding explains, as a share of a tensor's largest entry.
 TOLERANCE = 1e-4
 _GIVEN = "given/"
-# Every device gets its own copy of what a probe gathers, so it gathers about this much at a time.
+# Every device gets its own copy of the tensors under comparison, so they are fetched in portions
+# that take about this many bytes in all.
 _GATHERED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
 class Difference:
-    """The largest of any entry; that against the largest entry; and the same in Euclidean norm."""
+    """How much a tensor differs from its expected value.
+
+    `absolute` is the largest error of any entry, and `relative` is that error divided by the
+    largest expected entry. `in_norm` is the Euclidean norm of the errors, divided by that of the
+    expected value.
+    """
 
     tensor: str
     absolute: float
@@ -37,11 +43,16 @@ class Difference:
 
 
 def magnitude(x: np.ndarray) -> float:
+    """Returns the largest absolute value among the finite entries."""
     return float(np.abs(x[np.isfinite(x)].astype(np.float32)).max(initial=0))
 
 
 def difference(name: str, found: np.ndarray, wanted: np.ndarray, floor: float = 0) -> Difference:
-    """Entries count as being at least as large as `floor`. Integers must be equal."""
+    """Measures how much `found` differs from `wanted`.
+
+    The divisor of a relative error is at least `floor`. For integers, any error is infinitely
+    large.
+    """
     found, wanted = np.asarray(found), np.asarray(wanted)
     if found.shape != wanted.shape:
         return Difference(name, math.inf, math.inf, math.inf)
@@ -57,14 +68,14 @@ def difference(name: str, found: np.ndarray, wanted: np.ndarray, floor: float = 
 
 
 def _label(x: mtf.Tensor) -> str:
-    """The same on every mesh, and for a tensor that is recomputed."""
+    """Returns a name for a tensor that is the same on every mesh, and when it is recomputed."""
     op = x.operation
     index = f":{op.outputs.index(x)}" if len(op.outputs) > 1 else ""
     return f"{op.name}{index} [{', '.join(x.shape.dimension_names)}]"
 
 
 def _tensors(gradients: Build, features: dict, mesh: mtf.Mesh) -> Outputs:
-    """All those of a training pass, in running order."""
+    """Builds a training pass, and returns all its tensors by label, in the order that they run."""
     results = gradients(features, mesh)
     tensors: Outputs = {}
     for op in needed(mesh.graph.operations, results.values()):
@@ -74,7 +85,7 @@ def _tensors(gradients: Build, features: dict, mesh: mtf.Mesh) -> Outputs:
 
 
 def _sources(compiler: Compiler, feed: Batch) -> dict[str, list[str]]:
-    """What each tensor is made from."""
+    """Maps each tensor's label to the labels of its operation's inputs."""
     build = functools.partial(_tensors, compiler.builder.build(Step("gradients")))
     step = step_graph(build, signature_of(feed), compiler.mesh)
     operations = step.graph.operations
@@ -84,7 +95,10 @@ def _sources(compiler: Compiler, feed: Batch) -> dict[str, list[str]]:
 def _probe(
     gradients: Build, labels: list[str] | None, features: Features, mesh: mtf.Mesh
 ) -> Outputs:
-    """The tensors of `labels`, or all. Operations read what is given in place of their inputs."""
+    """Builds a training pass that returns the tensors of `labels`, or all if that is None.
+
+    A feature named `given/LABEL` replaces the tensor LABEL wherever an operation reads it.
+    """
     own = {name: x for name, x in features.items() if not name.startswith(_GIVEN)}
     tensors = _tensors(gradients, own, mesh)
     operations = mesh.graph.operations
@@ -110,7 +124,7 @@ def _run(optimizer: Optimizer, feed: Batch, labels: list[str] | None) -> dict[st
     graph = step_graph(build, signature_of(feed), compiler.mesh)
     results = optimizer.model.backend.load(lower(graph, compiler.target))(feed)
     arrays = {label: np.array(x) for label, x in results.items()}
-    # Half precision is widened, since it cannot be fed again.
+    # Half precision is widened to float32, since it could not be fed back in.
     return {
         n: x if x.dtype.kind in "biu" or x.itemsize > 2 else x.astype(np.float32)
         for n, x in arrays.items()
@@ -118,6 +132,7 @@ def _run(optimizer: Optimizer, feed: Batch, labels: list[str] | None) -> dict[st
 
 
 def _portions(tensors: Mapping[str, np.ndarray], limit: float) -> list[list[str]]:
+    """Divides the labels, in order, into lists whose tensors take about `limit` bytes."""
     portions: list[list[str]] = [[]]
     filled = 0
     for label, x in tensors.items():
@@ -132,9 +147,10 @@ def _portions(tensors: Mapping[str, np.ndarray], limit: float) -> list[list[str]
 def first_divergence(
     split: Optimizer, unsplit: Optimizer, batch: Batch, isolated: bool, tolerance: float
 ) -> Difference | None:
-    """If `isolated`, each operation gets the unsplit run's inputs, so that nothing adds up.
+    """Returns the first tensor that differs by more than `tolerance` between two models.
 
-    Neither model may run its layers as a loop, inside which no tensor can be seen.
+    With `isolated`, each operation reads the unsplit model's inputs, so that errors do not
+    accumulate. Neither model may run its layers as a loop, whose inner tensors cannot be read.
     """
     model = split.model
     (feed,) = model.feeder.feeds(ModeKeys.TRAIN, batch, None, model.seed, split.step, parts=1)
@@ -144,7 +160,8 @@ def first_divergence(
         read = {source for label in labels for source in sources[label]} if isolated else ()
         given = {_GIVEN + source: wanted[source] for source in read}
         for label, found in _run(split, feed | given, labels).items():
-            # A sum that cancels out is all rounding, so it is measured against its inputs.
+            # A sum whose terms cancel holds only rounding error, so it is measured against its
+            # inputs.
             sizes = [magnitude(wanted[s]) for s in sources[label] if wanted[s].dtype.kind == "f"]
             result = difference(label, found, wanted[label], min(filter(None, sizes), default=0))
             if result.relative > tolerance:

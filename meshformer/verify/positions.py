@@ -18,19 +18,21 @@ from meshformer.program import Batch, CacheShape
 from meshformer.program.token_format import TokenFormat
 from meshformer.verify.divergence import Difference, difference
 
-# Experts that drop tokens make them depend on each other on purpose, and so does a carried state.
+# These settings turn off two intended dependencies between tokens: dropping at the experts'
+# capacity, and the state that is carried between batches.
 _INDEPENDENT_TOKENS = {
     "moe_capacity_factor_eval": 1e6,
     "moe_capacity_factor_second_level": 1e6,
     "stateful": False,
 }
 _DECODED_TOKENS = 4
-# A weight that starts at zero would hide what its layer does.
+# Noise of this deviation is added to the weights, since a weight that starts at zero would hide
+# what its layer does.
 _NOISE = 0.05
 
 
 class Check(NamedTuple):
-    """What was compared, and what it means if the difference is more than rounding."""
+    """The result of one check. `fault` is the message for a difference that exceeds rounding."""
 
     kind: str
     difference: Difference
@@ -38,7 +40,7 @@ class Check(NamedTuple):
 
 
 def _causality(trainer: Trainer, batch: Batch, other: Batch, logits: np.ndarray) -> Check:
-    """The logits at a position may depend only on the targets before it."""
+    """Checks that the logits at a position depend only on the targets before it."""
     rows, length = batch["targets"].shape
     is_later = np.arange(length) >= np.linspace(length // 2, 0, rows, endpoint=False)[:, None]
     changed = np.where(is_later, other["targets"], batch["targets"])
@@ -53,8 +55,9 @@ def _causality(trainer: Trainer, batch: Batch, other: Batch, logits: np.ndarray)
 
 
 def _packing(trainer: Trainer, batch: Batch) -> Check:
+    """Checks that the second example of a packed row gets the same logits as it does alone."""
     rows, length = next(iter(batch.values())).shape
-    # An odd place, so that the second example begins inside a device's part of the length.
+    # The position is odd so that the second example begins inside a device's part of the length.
     start = (length // 3) | 1
     segments = np.tile(1 + (np.arange(length) >= start), (rows, 1))
     packed = trainer.predict(
@@ -70,7 +73,10 @@ def _packing(trainer: Trainer, batch: Batch) -> Check:
 
 
 def _decoding(trainer: Trainer, model: TokenFormat, batch: Batch, logits: np.ndarray) -> Check:
-    """Half of the rows decode from their start, and the others across the middle of the length."""
+    """Checks that decoding from the cache gives the `logits` of a pass over the whole text.
+
+    Half of the rows decode from their start, and the others across the middle of the length.
+    """
     rows, length = batch["targets"].shape
     texts = [[model.problem.start_id, *row] for row in batch["targets"].tolist()]
     inputs = batch["inputs"].tolist() if model.has_encoder else [None] * rows
@@ -85,7 +91,8 @@ def _decoding(trainer: Trainer, model: TokenFormat, batch: Batch, logits: np.nda
         found.append(cache.logits(known)[:, 0])
         wanted.append(logits[range(rows), np.add(read, step - 1)])
     if trainer.model.programs.reads_in_parts(cache.shape):
-        # The same tokens again, in one step. A recurrent state must read its prompt anew for that.
+        # Decode the same tokens again in one step. The prompts are read again first, since a
+        # recurrent state cannot go back.
         cache.read(prompts)
         found += list(cache.logits(known, len(steps)).swapaxes(0, 1))
         wanted *= 2
@@ -99,7 +106,10 @@ def _decoding(trainer: Trainer, model: TokenFormat, batch: Batch, logits: np.nda
 
 
 def check_positions(trained: Trainer, random: np.random.Generator) -> Iterator[Check]:
-    """On the trainer's own mesh. A model that predicts no tokens has nothing to check."""
+    """Yields the checks of causality, decoding and packing, run on the trainer's own mesh.
+
+    A model that does not predict tokens has nothing to check.
+    """
     model, length = trained.model.transformer, trained.hparams[BatchConfig].max_length
     if not model or model.has_task_head or length < 4:
         return

@@ -1,4 +1,4 @@
-"""Runs a model on its mesh and unsplit, and tells rounding from a fault."""
+"""Runs a model on its mesh and on one device, and tells rounding errors from real faults."""
 
 import dataclasses
 import math
@@ -31,12 +31,14 @@ from meshformer.verify.divergence import (
 )
 from meshformer.verify.positions import check_positions
 
-# A value that rounds across a kink, such as ReLU's, changes a few entries by much more than
-# rounding. Such results, and optimizers that divide by tiny gradients, get this much in norm.
+# A value that rounds across a kink, such as ReLU's, changes a few entries by much more than a
+# rounding error. So do optimizers that divide by tiny gradients. Such results may differ by this
+# much in relative Euclidean norm.
 NORM_TOLERANCE = 0.05
-# A gradient that is zero in theory is all rounding, so it is measured against the others.
+# A gradient that is zero in theory holds only rounding error. So each gradient is measured against
+# at least this share of the largest one.
 _LEAST_SCALE = 0.01
-# A warm-up would not move the weights.
+# The rate is constant, since the first steps of a warm-up would hardly move the weights.
 _SETTINGS: dict[str, object] = {
     "learning_rate_schedule": "constant",
     "learning_rate_constant": 1e-3,
@@ -50,15 +52,19 @@ _UNSPLIT = {
     "recompute_grads": False,
 }
 
-# In exact mode it is the XLA mesh on one device, without loops.
+# In exact mode, the reference is the XLA mesh on one device, without loops.
 _UNSPLIT_EXACT = _UNSPLIT | {"mesh_impl": "xla", "scan_layers": False}
 
 
 @dataclass
 class Verdict:
-    """`largest` has the logits, the loss, the gradients and the update. `first` is the first
-    tensor of the last step that differs by more than rounding, if any does. `fault` says what is
-    wrong if the meshes agree, and a layer mixes positions wrongly on both."""
+    """The result of `verify`.
+
+    `largest` has the largest difference of each kind, such as the logits, the loss, the gradients
+    and the update. `first` is the first tensor of the last step that differs by more than rounding,
+    if any does. `fault` explains a problem other than a difference between the meshes: a layer that
+    mixes positions wrongly on both, or an operation that exact mode refuses.
+    """
 
     layout: str
     mesh_impl: str
@@ -66,7 +72,7 @@ class Verdict:
     largest: dict[str, Difference] = dataclasses.field(default_factory=dict)
     first: Difference | None = None
     fault: str | None = None
-    # Whether bits were compared, and any difference is a fault.
+    # Whether the results were compared bit for bit, so that any difference is a fault.
     exact: bool = False
 
     @property
@@ -82,7 +88,7 @@ class Verdict:
 
 
 def random_batch(compiler: Compiler, random: np.random.Generator) -> Batch:
-    """Rows like the model's example. Rows of tokens are of unequal length."""
+    """Returns a random batch shaped like the model's example. Rows of tokens vary in length."""
     rows, problem = compiler.hparams[BatchConfig].batch_size, compiler.hparams.problem_hparams
     batch = {}
     for name, row in example_row(compiler).items():
@@ -107,7 +113,7 @@ def random_batch(compiler: Compiler, random: np.random.Generator) -> Batch:
 
 
 def _check_memory(unsplit: Compiler) -> None:
-    """Looking for a fault keeps every tensor of a step."""
+    """Refuses a model that is too large to verify, since that keeps every tensor of a step."""
     needed = tensor_bytes(training_step(unsplit))
     if 3 * needed > (free := memory_at_hand(1)):
         raise MeshformerError(
@@ -117,7 +123,10 @@ def _check_memory(unsplit: Compiler) -> None:
 
 
 def _without_loops(trainer: Trainer) -> Optimizer:
-    """The same weights at the same step."""
+    """Returns the optimizer of a model like the trainer's, with its layers unrolled.
+
+    That model has the same weights, and is at the same step.
+    """
     if not any(x.spec.stack for x in trainer.model.variables().values()):
         return trainer.optimizer
     model = type(trainer.model.feeder.formats[ModeKeys.TRAIN])
@@ -135,6 +144,7 @@ def _without_loops(trainer: Trainer) -> Optimizer:
 
 
 def _compare_step(split: Trainer, unsplit: Trainer, batch: Batch, verdict: Verdict) -> None:
+    """Compares the logits, the loss and the gradients, and traces any difference to its source."""
     found, wanted = split.gradients(batch), unsplit.gradients(batch)
     gradients = [name for name in wanted if name.startswith("gradients/")]
     floor = _LEAST_SCALE * max((magnitude(wanted[name]) for name in gradients), default=0)
@@ -156,6 +166,8 @@ def _compare_step(split: Trainer, unsplit: Trainer, batch: Batch, verdict: Verdi
 
 
 def _compare_update(split: Trainer, unsplit: Trainer, batch: Batch, verdict: Verdict) -> None:
+    """Takes a training step with both models, and compares the changes in their weights."""
+
     def flat(trainer: Trainer) -> np.ndarray:
         return np.concatenate([x.ravel() for _, x in sorted(trainer.get_weights().items())])
 
@@ -171,9 +183,10 @@ def _compare_update(split: Trainer, unsplit: Trainer, batch: Batch, verdict: Ver
 
 
 def verify(hparams: HParams, model_class: type[MtfModel], steps: int, seed: int) -> Verdict:
-    """Trains on random batches until the first fault, and then runs `check_positions`.
+    """Compares up to `steps` training steps on random batches with those of the unsplit model.
 
-    Exact mode is compared bit for bit, in the model's own precision, and all else in float32.
+    If they agree, it also runs `check_positions`. Exact mode is compared bit for bit, in the
+    model's own precision. Any other model is compared in float32.
     """
     config = hparams[MeshConfig]
     verdict = Verdict(config.layout, "xla", exact=config.exact)
