@@ -25,6 +25,11 @@ log = logging.getLogger(__name__)
 HOLD_OUT_PERIOD = 20
 
 
+def _name_of_part(name: str, part: str) -> str:
+    """What messages call the part of a source that is kept for training, or the held-out part."""
+    return f"{name} ({'training part' if part == 'kept' else 'evaluation part'})"
+
+
 @dataclass(frozen=True)
 class StoredTokens:
     """A data source's opened token files, from which its task makes a split."""
@@ -81,7 +86,7 @@ class TextSplit:
 
     def _part(self, part: str, cut: slice) -> "TextSplit":
         fingerprint, tokens = digest(self.fingerprint, part, HOLD_OUT_PERIOD), self.tokens.part(cut)
-        name, needs_previous = f"{self.name} ({part})", not self.vocabulary.starts_rows
+        name, needs_previous = _name_of_part(self.name, part), not self.vocabulary.starts_rows
         previous = int(self.tokens[cut.start - 1]) if cut.start and needs_previous else None
         return TextSplit(name, fingerprint, tokens, self.zero_is_padding, self.vocabulary, previous)
 
@@ -186,7 +191,7 @@ class PairSplit:
 
     def _part(self, part: Literal["kept", "held out"]) -> "PairSplit":
         fingerprint = digest(self.fingerprint, part, HOLD_OUT_PERIOD)
-        name = f"{self.name} ({part})"
+        name = _name_of_part(self.name, part)
         return dataclasses.replace(self, name=name, fingerprint=fingerprint, part=part)
 
     @property
