@@ -6,6 +6,7 @@ innermost that has lasted long enough to be worth reading.
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
@@ -131,6 +132,8 @@ class _Display:
 
 
 _display = _Display()
+# A user's reward function or data generator may start processes that print.
+os.register_at_fork(after_in_child=_display.line.forget_after_fork)
 
 
 def set_chief(is_chief: bool) -> None:

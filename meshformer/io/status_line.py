@@ -69,6 +69,10 @@ class StatusLine:
     def is_showing(self) -> bool:
         return self._terminal is not None
 
+    def forget_after_fork(self) -> None:
+        """Leaves the terminal to the parent, whose thread may have held the lock at the fork."""
+        self.lock, self._terminal = threading.RLock(), None
+
     @contextlib.contextmanager
     def showing(self) -> Iterator[None]:
         """Shows the line during the block, if standard error is a terminal that can redraw it."""

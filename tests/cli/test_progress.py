@@ -3,9 +3,11 @@
 import contextlib
 import io
 import logging
+import multiprocessing
 import re
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -65,6 +67,19 @@ def test_the_training_line_has_all_its_parts_at_any_width(on_terminal, columns, 
         line = terminal.wait_for("")
     assert re.fullmatch(expected, line) and len(line) < columns
     assert terminal.screen.lines == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_that_is_forked_while_the_line_is_drawn_can_print(on_terminal):
+    child = multiprocessing.get_context("fork").Process(target=lambda: print("hi", file=sys.stderr))
+    with on_terminal() as terminal, Activity("Working"):
+        # The thread that forks is not the one that holds the lock, as in a redraw.
+        with progress._display.line.lock:
+            (thread := threading.Thread(target=child.start)).start()
+            thread.join()
+        child.join(10)
+        child.kill()
+    assert child.exitcode == 0 and [x[-2:] for x in terminal.screen.lines] == ["hi"]
 
 
 def test_the_line_follows_a_resize_whatever_columns_says(on_terminal, monkeypatch):
