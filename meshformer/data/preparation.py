@@ -10,6 +10,7 @@ from pathlib import Path
 from meshformer.config.options import Origin
 from meshformer.data.learning import learned_vocabulary
 from meshformer.data.problem import EncodedProblem, Kind
+from meshformer.data.readers.files import find_files
 from meshformer.data.readers.own_files import READING, OwnFiles
 from meshformer.data.spec import DataSpec
 from meshformer.data.store.cache import digest
@@ -72,6 +73,12 @@ def prepare(
         splits, evaluation = list(kept), _joined(sources, held_out)
     elif {x.fingerprint for x in splits} & {x.fingerprint for x in parts_of(evaluation)}:
         log.warning("The evaluation data is the same as the training data.")
+    elif shared := sorted(_files_read(sources) & _files_read(eval_sources)):
+        log.warning(
+            f"--train_data includes {counted(len(shared), 'file')} of the evaluation data, such as "
+            f"{shared[0]}, so the evaluation will look better than it is. Name the training files "
+            "without it."
+        )
     train = _joined(sources, splits)
     train = replace(train, weights=spec.config.weights) if isinstance(train, Mixture) else train
     log.info("Training data: %s. Evaluation data: %s.", describe(train), describe(evaluation))
@@ -115,6 +122,16 @@ def _joined(sources: Sequence[TextSource], splits: Sequence[Split]) -> Split | M
         shared = os.path.commonpath([os.path.dirname(path) for path in paths])
         names = [os.path.relpath(path, shared) for path in paths]
     return Mixture(dict(zip(names, splits, strict=True)))
+
+
+def _files_read(sources: Sequence[TextSource]) -> set[str]:
+    """The files that the sources read, apart from any that are gone since they were tokenised."""
+    names: set[str] = set()
+    for problem in (x.problem for x in sources):
+        if isinstance(problem, OwnFiles):
+            with contextlib.suppress(MeshformerError):
+                names.update(map(str, find_files(problem.data, problem.split)))
+    return names
 
 
 def _shortened(text: str) -> str:

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import traceback
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from huggingface_hub import constants
 from pyarrow import parquet
 
 import meshformer as mf
+from meshformer.data.readers.hub import naming_hub_failures
 from meshformer.errors import MeshformerError
 from tests.datasets.helpers import DECODER, prepared, spec_and_task
 from tests.helpers import LM, metrics, tiny_values
@@ -153,6 +155,7 @@ def test_a_mixture_evaluates_on_the_splits_only_if_all_its_parts_have_them(hub):
         ("a.jsonl", "---\nconfigs:\n- data_files: [[a]]\n---\n", DATA, "`configs` is wrong"),
         (SHARDS, None, DATA, "no train split.*test_sft, train_gen, train_sft"),
         ("test.jsonl", None, DATA, f"no train split.*{DATA}:test"),
+        (SHARDS.split()[1], None, DATA, f"no train split.*{DATA}:test_sft"),
         ("notes.py", None, DATA, "loading script.*@refs/convert/parquet"),
         ("photos.zip", None, DATA, "no data files.*holds photos.zip"),
         ("a.jsonl", None, f"{DATA}/a.json", r"no file .*Did you mean a.jsonl\?"),
@@ -175,6 +178,28 @@ def test_a_bad_record_is_named_by_its_place_on_the_hub(hub):
     hub.push("ada/notes", {"a.jsonl": rows("fine").encode() + b'{"text": "\xff"}\n'})
     with pytest.raises(MeshformerError, match=f"{DATA}/a.jsonl, line 4"):
         read(train_data=DATA)
+
+
+def test_files_that_are_left_out_for_their_format_are_named(hub, caplog):
+    push(hub, "one.jsonl one.csv two.jsonl three.json")
+    assert read(train_data=DATA)[0] == "one.jsonl two.jsonl"
+    assert caplog.text.count("leaves out 1 file such as three.json") == 1
+
+
+def test_evaluation_files_within_the_training_data_get_a_warning(hub, caplog):
+    push(hub, "a.jsonl holdout.jsonl")
+    prepared(DECODER, train_data=f"{DATA}/a.*", eval_data=f"{DATA}/holdout.jsonl", vocab="bytes")
+    assert "of the evaluation data" not in caplog.text
+    prepared(DECODER, train_data=DATA, eval_data=f"{DATA}/holdout.jsonl", vocab="bytes")
+    assert f"includes 1 file of the evaluation data, such as {DATA}/holdout.jsonl" in caplog.text
+
+
+def test_an_error_does_not_show_the_password_of_a_mirror():
+    address = "https://me:s3cr3t@mirror/api?signature=s3cr3t"
+    refusal = pytest.raises(MeshformerError, match="https://mirror/api")
+    with refusal as caught, naming_hub_failures("the data set"):
+        raise OSError(f"Server error for url '{address}'")
+    assert "s3cr3t" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_gated_data_set_opens_after_logging_in(hub, monkeypatch):

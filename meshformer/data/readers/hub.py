@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from meshformer.errors import MeshformerError
+from meshformer.io.credentials import reason_for
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
@@ -32,10 +33,6 @@ def naming_hub_failures(subject: str) -> Iterator[None]:
         yield
     except Exception as error:  # The hub's HTTP library, and its errors, vary by release.
         causes = error, error.__cause__
-        # A download is redirected to a URL whose query is a signature.
-        reason = re.sub(
-            r"(https?://[^\s?]+)\?[^\s'\")]+", r"\1", str(error).strip().partition("\n")[0]
-        )
         advice = None
         if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
             advice = f"It is gated: accept its terms on its page there, and then {_LOG_IN}"
@@ -46,8 +43,9 @@ def naming_hub_failures(subject: str) -> Iterator[None]:
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             advice = "Free some space on the disk that downloads go to"
         failure = HubError(
-            f"{subject} cannot be fetched from the Hugging Face hub ({reason}). "
+            f"{subject} cannot be fetched from the Hugging Face hub ({reason_for(error)}). "
             f"{advice or 'Check the name and the connection, or give the path of a copy'}."
         )
         failure.is_refusal = advice is not None
-        raise failure from error
+        # The library's error may quote a mirror's password, or the signed address of a download.
+        raise failure from None

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from meshformer.data.readers.folders import TRAIN_NAMES, VALIDATION_NAMES, SplitName
+from meshformer.data.readers.folders import TRAIN_NAMES, VALIDATION_NAMES, SplitName, split_of
 from meshformer.data.readers.hub_repository import PREFIX, HubFile, Repository
 from meshformer.data.readers.hub_splits import (
     Config,
@@ -153,7 +153,8 @@ class HubData:
         fitting = [x for x in named or usual if x in splits]
         # A data set's only split is used whatever its name, but test data is never trained on
         # unless the user names it.
-        if len(splits) == 1 and not (use == "train" and splits.keys() & _EVALUATION):
+        is_for_evaluation = any(split_of(x) in ("validation", "test") for x in splits)
+        if len(splits) == 1 and not (use == "train" and is_for_evaluation):
             fitting += splits
         if not fitting:
             raise MeshformerError(

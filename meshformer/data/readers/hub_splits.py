@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 import posixpath
 import re
 from collections.abc import Collection, Iterable
@@ -12,6 +13,9 @@ from fsspec.utils import glob_translate
 from meshformer.data.readers.folders import CACHED, DATA_FILE, METADATA_FILE, split_of
 from meshformer.errors import MeshformerError
 from meshformer.io.files import validated
+from meshformer.io.units import counted
+
+log = logging.getLogger(__name__)
 
 # The paths of each split's files, by the split's name.
 Splits = dict[str, list[str]]
@@ -112,7 +116,7 @@ def splits_by_name(paths: Collection[str], folder: str = "") -> Splits:
     splits: Splits = collections.defaultdict(list)
     for name, split in (marked or dict.fromkeys(names, "train")).items():
         splits[split].append(prefix + name)
-    return {split: _in_one_format(files) for split, files in splits.items()}
+    return {split: list(_in_one_format(*files)) for split, files in splits.items()}
 
 
 def _is_hidden(path: str) -> bool:
@@ -125,11 +129,25 @@ def _is_data(path: str) -> bool:
     return bool(DATA_FILE.fullmatch(name)) and not is_other
 
 
-def _in_one_format(paths: list[str]) -> list[str]:
+def _stem_and_format(path: str) -> tuple[str, str]:
+    stem, _, suffix = re.sub(r"\.(gz|zstd?)$", "", path.lower()).rpartition(".")
+    return posixpath.basename(stem), suffix
+
+
+# The readers ask for a split's files many times, and the cache lets the warning appear once.
+@functools.cache
+def _in_one_format(*paths: str) -> tuple[str, ...]:
     """Keeps the paths in the commonest format, since repositories often hold their data in two."""
     by_format = collections.defaultdict(list)
     for path in paths:
-        unpacked = re.sub(r"\.(gz|zstd?)$", "", path.lower())
-        by_format[unpacked.rpartition(".")[2]].append(path)
+        by_format[_stem_and_format(path)[1]].append(path)
     ranked = [*(x for x in _FORMATS if x in by_format), *sorted(by_format)]
-    return max((by_format[x] for x in ranked), key=len)
+    kept = max((by_format[x] for x in ranked), key=len)
+    stems = {_stem_and_format(x)[0] for x in kept}
+    if others := [x for x in paths if _stem_and_format(x)[0] not in stems]:
+        log.warning(
+            f"a split is read in one format, that of {kept[0]}, which leaves out "
+            f"{counted(len(others), 'file')} such as {others[0]}. To read other files, name them "
+            "after the data set, as in hf://datasets/OWNER/NAME/PATH."
+        )
+    return tuple(kept)
