@@ -94,7 +94,7 @@ SECTIONS: list[tuple[str, str, list[Entry]]] = [
             Entry("callbacks.Callback", "*", False),
             Entry("callbacks.History", "", False),
             *_entries("callbacks.EarlyStopping callbacks.ModelCheckpoint callbacks.MetricsLog"),
-            *_entries("callbacks.TensorBoard callbacks.Profiler"),
+            *_entries("callbacks.TensorBoard callbacks.ReportTo callbacks.Profiler"),
         ],
     ),
     (

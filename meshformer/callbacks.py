@@ -2,6 +2,7 @@
 
 from meshformer.training.callbacks import Callback, EarlyStopping, History, ModelCheckpoint
 from meshformer.training.reporting import MetricsLog, Profiler, TensorBoard
+from meshformer.training.trackers import ReportTo
 
 __all__ = [
     "Callback",
@@ -10,5 +11,6 @@ __all__ = [
     "MetricsLog",
     "ModelCheckpoint",
     "Profiler",
+    "ReportTo",
     "TensorBoard",
 ]

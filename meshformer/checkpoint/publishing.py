@@ -10,22 +10,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshformer.checkpoint.settings import RunSettings
-from meshformer.config.data_config import FILE_FLAGS
+from meshformer.config.data_config import COLUMN_FLAGS, FILE_FLAGS
 from meshformer.data.readers.hub import HUB_NAME
 from meshformer.data.readers.hub_repository import PREFIX
+from meshformer.io.credentials import without_credentials
 
 # The flags whose values may be paths.
 _PATHS = (*FILE_FLAGS, "warm_start_from", "teacher", "reward", "vocab", "chat_template")
+# The settings that are text, even where that looks like a path, as the label /Arts/Music does.
+_TEXTS = (*COLUMN_FLAGS, "class_labels", "decode_hparams")
 # The flags that say nothing about the model, and those that are given under another name.
 _LEFT_OUT = ("data_dir", "tmp_dir", "t2t_usr_dir", "report_to", "hparams", "train_steps")
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
-_USER_INFO = re.compile(r"(?<=\w):(/+)(?:[^\s/:@]+|[^\s/:@]*:\S*)@")
-_QUERY = re.compile(r"\?[\w.%-]+=[^\s'\")]*")
-
-
-def without_credentials(text: str) -> str:
-    """The text without the user, the password and the signed query of any URL in it."""
-    return _QUERY.sub("", _USER_INFO.sub(r":\1", text))
 
 
 def public_name(source: str) -> str:
@@ -59,7 +55,32 @@ def public_settings(settings: RunSettings, step: int | None = None) -> dict[str,
                 flags[name] = change.old
     flags = {name: x for name, x in flags.items() if x not in (None, (), [])}
     values |= flags | {"model": settings.model, "random_seed": settings.seed}
-    return {name: _public(x, name in _PATHS and name in flags) for name, x in values.items()}
+    return {
+        name: x if name in _TEXTS else _public(x, name in _PATHS and name in flags)
+        for name, x in values.items()
+    }
+
+
+def public_metrics(metrics: Mapping[str, Any], settings: RunSettings) -> dict[str, Any]:
+    """The metrics without the folders that name the parts of a mixture, as in en/a.txt/loss.
+
+    Where files have the same name, each gets its place among its flag's values: a.txt 2/loss.
+    """
+    flags = [settings.config.train_data, settings.config.eval_data]
+    flags += [x.old or () for x in settings.changes if x.name in ("--train_data", "--eval_data")]
+    files = [(n, x) for paths in flags for n, x in enumerate(paths, 1) if not x.startswith(PREFIX)]
+    # A part's name is the end of its path. Of two paths with that end, it is the shorter one's.
+    files.sort(key=lambda x: len(x[1]))
+
+    def renamed(name: str) -> str:
+        for cut in reversed(list(re.finditer(r"( \(validation\))?/", name))):
+            part, rest = name[: cut.start()], name[cut.start() :]
+            for number, path in files:
+                if os.path.normpath(f"/{path}").endswith(os.path.normpath(f"/{part}")):
+                    return public_name(path) + (f" {number}" if "/" in part else "") + rest
+        return without_credentials(name)
+
+    return {renamed(name): x for name, x in metrics.items()}
 
 
 def _public(value: Any, is_path: bool) -> Any:

@@ -30,7 +30,8 @@ from meshformer.io.locks import holding
 # What a run.yaml of ours begins with. The number of its format follows.
 REQUEST_HEADER = "# Written by meshformer, format "
 _OWN_FILE = re.compile(
-    r"(meshformer_)?(hparams\.json|run\.yaml)|metrics\.jsonl|\.lock|(wandb|mlflow)_run\.json"
+    r"(meshformer_)?(hparams\.json|run\.yaml)|metrics\.jsonl|\.lock"
+    r"|(wandb|mlflow)_(run|evaluator)\.json"
     r"|(checkpoints|pretrained|programs|\.lease)/.*|(train|eval)/events\.out\..*"
 )
 

@@ -7,16 +7,21 @@ import struct
 import subprocess
 import sys
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
 import pytest
 
 import meshformer as mf
-from meshformer.checkpoint.publishing import public_name, without_credentials
+from meshformer.checkpoint.publishing import public_metrics, public_name, public_settings
 from meshformer.checkpoint.run_folder import RunFolder
+from meshformer.checkpoint.settings import RunSettings
+from meshformer.config.run_config import RunConfig
 from meshformer.errors import MeshformerError
-from meshformer.training.trackers import callback, trackers_for
+from meshformer.io.credentials import reason_for, without_credentials
+from meshformer.training.trackers import callback, sending, trackers_for
 from meshformer.training.trackers.base import Ending, Tracker
-from tests.helpers import COMMAND, ENVIRONMENT, metrics
+from tests.helpers import COMMAND, ENVIRONMENT, LM, metrics, tiny_trainer
 from tests.runs.conftest import TINY_LM
 
 SECRET = "s3cr3t-t0ken"
@@ -38,7 +43,7 @@ def fake(monkeypatch):
         name, advice, points, endings = "mlflow", "Try again", [], []
         trouble = connect = describe = staticmethod(lambda *_: None)
 
-        def open(self, key, title):
+        def open(self, key):
             return {"id": "1"}
 
         def log(self, step, metrics):
@@ -108,7 +113,7 @@ def test_mlflow_has_one_chart_of_the_whole_run(trained, store, book, tmp_path):
 
 def test_mlflow_takes_any_name_and_any_number(store, tmp_path):
     (tracker,) = trackers_for(("mlflow",), RunFolder(tmp_path / "run"), is_chief=True)
-    tracker.open(None, "run")
+    tracker.open(None)
     tracker.log(1, {"eval/a (validation)/loss": 1.0, "eval/f1/..": 0.5, "train/loss": float("nan")})
     names = mlflow_runs()[1][0].data.metrics.keys()
     assert names == {"eval/a _validation_/loss", "eval/f1/_", "train/loss"}
@@ -155,22 +160,81 @@ def test_a_tracker_that_fails_gets_the_points_once_it_recovers(trained, fake, ca
     fake.trouble = staticmethod(fail)
     assert mf.train(trained, report_to="mlflow", train_steps=8, callbacks=Recovery()).step == 8
     assert (fake.points, fake.endings) == ([*range(1, 9)], [Ending.FINISHED])
-    assert caplog.text.count("no answer from https://host/api. Training goes on") == 1
+    assert caplog.text.count("no answer from https://host/api. The run goes on") == 1
 
 
 def test_a_tracker_that_hangs_holds_up_neither_training_nor_a_resume(
     trained, fake, caplog, monkeypatch
 ):
-    monkeypatch.setattr(callback, "CLOSING_SECONDS", 0.05)
-    (trained / "mlflow_run.json").write_text('{"format_version": 1, "chart": {"id": "1"}}')
+    monkeypatch.setattr(sending, "CLOSING_SECONDS", 0.05)
+    stored = {"format_version": 1, "chart": {"id": "1"}, "sent_up_to": [4, True]}
+    (trained / "mlflow_run.json").write_text(json.dumps(stored))
     fake.trouble = fake.connect = staticmethod(lambda *_: threading.Event().wait())
     assert mf.train(trained, report_to="mlflow", train_steps=6).step == 6
     assert "mlflow lacks the metrics from step 5 on" in caplog.text
-    monkeypatch.setattr(callback, "CLOSING_SECONDS", 10)
+    monkeypatch.setattr(sending, "CLOSING_SECONDS", 10)
     fake.trouble = staticmethod(lambda _: None)
     for _ in range(2):
         mf.train(trained)
         assert fake.points == [5, 6]
+
+
+def test_a_chart_gets_the_steps_that_it_missed_without_any_notice(trained, fake):
+    mf.train(trained, report_to="mlflow")
+    # A run that is killed during an outage leaves the same files as one that does not report.
+    mf.train(trained, report_to="tensorboard", train_steps=6)
+    mf.train(trained, report_to="mlflow")
+    assert fake.points == [1, 2, 3, 4, 5, 6]
+
+
+def test_fit_and_evaluate_report_through_a_callback(store, tmp_path):
+    class Interruption(mf.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            raise KeyboardInterrupt
+
+    trainer, ids = tiny_trainer(**LM), np.full((4, 8), 3)
+    tracking = mf.callbacks.ReportTo("mlflow", tmp_path / "new", every=1)
+    first = trainer.fit(ids, batch_size=4, epochs=2, callbacks=tracking, verbose=0).history["loss"]
+    loss = trainer.evaluate(ids, batch_size=4, callbacks=tracking, verbose=0)["loss"]
+    assert mlflow_runs()[1][0].info.status == "FINISHED"
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(ids, batch_size=4, callbacks=[tracking, Interruption()], verbose=0)
+    client, (run,) = mlflow_runs()
+    steps, losses = zip(*history(client, run, "train/loss"), strict=True)
+    assert steps == (1, 2, 3) and losses[:2] == pytest.approx(first)
+    assert history(client, run, "eval/loss") == [(2, loss)] and run.info.status == "KILLED"
+    with pytest.raises(MeshformerError, match="must be wandb or mlflow, and is 'comet'"):
+        mf.callbacks.ReportTo("comet", tmp_path)
+
+
+def test_mlflow_does_not_print_the_password_of_its_server(tmp_path, monkeypatch, capsys):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
+            info = {"run_id": "1", "experiment_id": "0", "lifecycle_stage": "active"}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"run": {"info": info}, "run_info": info}).encode())
+
+        do_POST = do_GET
+
+    requests = []
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://me:{SECRET}@127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        tracker = callback.TRACKERS["mlflow"](tmp_path)
+        tracker.open({"id": "1"})
+        tracker.finish(Ending.FINISHED)
+        server.shutdown()
+    assert "FINISHED" in requests[-1] and SECRET not in "".join(capsys.readouterr())
+
+
+@pytest.mark.slow
+def test_a_disabled_wandb_leaves_no_chart_to_resume(trained):
+    command = [*COMMAND, "train", f"--output_dir={trained}", "--report_to=wandb"]
+    subprocess.run(command, env=ENVIRONMENT | {"WANDB_MODE": "disabled"}, check=True)
+    assert not (trained / "wandb_run.json").exists()
 
 
 def test_mistakes_are_refused_before_anything_is_written(cli, book, tmp_path, fake, monkeypatch):
@@ -210,6 +274,33 @@ def test_mistakes_are_refused_before_anything_is_written(cli, book, tmp_path, fa
 def test_public_names(source, public):
     assert public_name(source) == public
     assert SECRET not in without_credentials(source)
+
+
+def test_a_refused_header_is_logged_without_its_token():
+    error = ValueError(f"Invalid return character(s) in header value: 'Bearer {SECRET}\\n'")
+    assert reason_for(error).endswith("header value: 'Bearer ...'")
+
+
+def test_the_metrics_of_a_mixture_name_no_folder():
+    train = "/home/ada/secret/a.txt", "/x/home/ada/secret/a.txt", "s3://bucket/a.txt"
+    config = RunConfig.of({"train_data": train, "eval_data": ["/d/ada/set", "/d/bob/set"]})
+    expected = {
+        "home/ada/secret/a.txt/epochs": "a.txt 1/epochs",
+        "x/home/ada/secret/a.txt/epochs": "a.txt 2/epochs",
+        "s3:/bucket/a.txt/epochs": "a.txt 3/epochs",
+        "bob/set (validation)/f1/a/b": "set 2 (validation)/f1/a/b",
+        "a.txt/loss": "a.txt/loss",
+        "f1/a/b": "f1/a/b",
+    }
+    settings = RunSettings(mf.HParams(), "mtf_transformer", 0, config=config)
+    assert list(public_metrics(expected, settings)) == list(expected.values())
+
+
+def test_labels_and_templates_are_not_taken_for_paths():
+    labels, template = ["/Arts/Music", "/News/Music"], "/* {name} */"
+    config = RunConfig.of({"input_template": template})
+    values = public_settings(RunSettings(mf.HParams(class_labels=labels), "m", 0, config=config))
+    assert (list(values["class_labels"]), values["input_template"]) == (labels, template)
 
 
 @pytest.mark.slow

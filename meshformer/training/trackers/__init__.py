@@ -1,5 +1,10 @@
 """Reports a run's metrics to Weights & Biases or MLflow, for --report_to."""
 
-from meshformer.training.trackers.callback import Tracking, trackers_for
+from meshformer.training.trackers.callback import (
+    ReportTo,
+    Tracking,
+    trackers_for,
+    tracking_evaluations,
+)
 
-__all__ = ["Tracking", "trackers_for"]
+__all__ = ["ReportTo", "Tracking", "trackers_for", "tracking_evaluations"]

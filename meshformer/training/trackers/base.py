@@ -4,6 +4,7 @@ import abc
 import enum
 from typing import Any, ClassVar
 
+from meshformer.checkpoint.publishing import public_name
 from meshformer.io.files import AnyPath
 
 # The project or experiment of a user who has named none.
@@ -26,16 +27,22 @@ class Tracker(abc.ABC):
     # What to try when `connect` fails.
     advice: ClassVar[str]
 
-    def __init__(self, folder: AnyPath) -> None:
-        self.folder = folder
+    def __init__(self, folder: AnyPath, is_evaluator: bool = False) -> None:
+        self.folder, self.is_evaluator = folder.absolute(), is_evaluator
+        # The file that identifies the chart, and the name that a new chart gets.
+        self.file = self.folder / f"{self.name}_{'evaluator' if is_evaluator else 'run'}.json"
+        self.title = public_name(str(self.folder)) + (" (evaluator)" if is_evaluator else "")
 
     @abc.abstractmethod
     def connect(self) -> None:
         """Checks that the tracker can be used, without making a chart."""
 
     @abc.abstractmethod
-    def open(self, key: ChartKey | None, title: str) -> ChartKey:
-        """Resumes the chart of `key`, or else makes one, and returns the open chart's key."""
+    def open(self, key: ChartKey | None) -> ChartKey | None:
+        """Resumes the chart of `key`, or else makes one, and returns the open chart's key.
+
+        It returns None if the user has switched the tracker off, so that it discards all points.
+        """
 
     @abc.abstractmethod
     def describe(self, step: int, settings: dict[str, Any]) -> None:

@@ -1,16 +1,17 @@
 """Reports to MLflow, which is configured by its own variables, such as MLFLOW_TRACKING_URI."""
 
+import contextlib
 import functools
 import json
 import os
 import re
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from meshformer.training.trackers.base import DEFAULT_PROJECT, ChartKey, Ending, Tracker
 
 _STATUS = {Ending.FINISHED: "FINISHED", Ending.INTERRUPTED: "KILLED", Ending.FAILED: "FAILED"}
-_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 _MAX_NAME_LENGTH, _MAX_VALUE_LENGTH = 250, 6000
 
 
@@ -18,6 +19,18 @@ def _valid(name: str) -> str:
     """A name that MLflow accepts, since a metric's name may include a file's or a label's."""
     parts = (re.sub(r"[^\w.\- ]", "_", x) if x.strip(".") else "_" for x in name.split("/"))
     return "/".join(parts)[-_MAX_NAME_LENGTH:].lstrip("/")
+
+
+@contextlib.contextmanager
+def _by_default(variable: str, value: str) -> Iterator[None]:
+    """Gives one of MLflow's environment variables a value for a while, unless the user has."""
+    is_chosen = variable in os.environ
+    os.environ.setdefault(variable, value)
+    try:
+        yield
+    finally:
+        if not is_chosen:
+            del os.environ[variable]
 
 
 class MLflow(Tracker):
@@ -53,13 +66,8 @@ class MLflow(Tracker):
 
     def connect(self) -> None:
         # MLflow would try an absent server for four minutes, in silence.
-        is_chosen = _RETRIES in os.environ
-        os.environ.setdefault(_RETRIES, "2")
-        try:
+        with _by_default("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2"):
             self._experiment_id()
-        finally:
-            if not is_chosen:
-                del os.environ[_RETRIES]
 
     def _exists(self, run_id: str) -> bool:
         from mlflow.exceptions import MlflowException
@@ -71,12 +79,13 @@ class MLflow(Tracker):
                 raise
             return False
 
-    def open(self, key: ChartKey | None, title: str) -> ChartKey:
+    def open(self, key: ChartKey | None) -> ChartKey:
         if key and self._exists(key["id"]):
             self._id = key["id"]
             self._client.update_run(self._id, status="RUNNING")
         else:
-            self._id = self._client.create_run(self._experiment_id(), run_name=title).info.run_id
+            run = self._client.create_run(self._experiment_id(), run_name=self.title)
+            self._id = run.info.run_id
         return {"id": self._id}
 
     def describe(self, step: int, settings: dict[str, Any]) -> None:
@@ -101,4 +110,6 @@ class MLflow(Tracker):
         self._client.log_batch(self._id, metrics=points)
 
     def finish(self, ending: Ending) -> None:
-        self._client.set_terminated(self._id, _STATUS[ending])
+        # MLflow would print the server's address, with any password, among the command's results.
+        with _by_default("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true"):
+            self._client.set_terminated(self._id, _STATUS[ending])

@@ -1,6 +1,7 @@
 """Reports to Weights & Biases, which its own variables, such as WANDB_MODE, configure."""
 
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -35,23 +36,28 @@ class WeightsAndBiases(Tracker):
         if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
             wandb.login()
 
-    def open(self, key: ChartKey | None, title: str) -> ChartKey:
+    def open(self, key: ChartKey | None) -> ChartKey | None:
         import wandb
 
         given = wandb.setup().settings
-        place = key or {"project": given.project or DEFAULT_PROJECT}
+        # WANDB_RUN_ID names the trainer's chart, and an evaluator may share its environment.
+        new_id = uuid.uuid4().hex[:8] if self.is_evaluator else None
+        place = key or {"id": new_id, "project": given.project or DEFAULT_PROJECT}
         is_beside_run = isinstance(self.folder, Path) and "WANDB_DIR" not in os.environ
         self._run = run = wandb.init(
             id=place.get("id"),
             project=place.get("project"),
             entity=place.get("entity"),
-            name=None if key else given.run_name or title,
+            name=None if key else given.run_name or self.title,
             dir=str(self.folder) if is_beside_run else None,
             resume="allow",
             # A run that the user's own program has open stays as it is.
             reinit="create_new",
             settings=wandb.Settings(**_SETTINGS),
         )
+        # Under WANDB_MODE=disabled the run has a made-up entity, which must not be stored.
+        if run.disabled:
+            return None
         # wandb drops a point whose own step is not the highest so far, as after a resume from an
         # earlier checkpoint. So the charts have our step as their axis.
         run.define_metric("step", hidden=True)
