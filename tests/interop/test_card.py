@@ -84,6 +84,15 @@ def test_an_earlier_step_has_its_own_settings_and_results(run, tmp_path):
     assert f"| `loss` | {round(metrics(run, 'eval')[2], 4):g} |" in card and "step 3" not in card
 
 
+def test_a_split_that_was_trained_on_is_not_called_the_evaluation_data(run, tmp_path):
+    copy, data = shutil.copytree(run, tmp_path / "run"), "hf://datasets/ada/notes"
+    settings = json.loads((copy / "hparams.json").read_text())
+    settings["run"]["flags"] |= {"train_data": [data, f"{data}:test"], "data_weights": "1,1"}
+    (copy / "hparams.json").write_text(json.dumps(settings))
+    card = exported(copy, tmp_path / "out", "peft")
+    assert "Evaluation data: held out" in card and "model-index" not in card
+
+
 def test_a_users_readme_is_never_replaced(pretrained, tmp_path, monkeypatch):
     own, write = tmp_path / "README.md", Exporter.write_model
     own.write_text("Mine.")

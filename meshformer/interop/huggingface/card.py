@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from meshformer.checkpoint.publishing import public_name, public_settings
+from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.checkpoint.settings import RunSettings
 from meshformer.config.groups import (
     FrozenConfig,
@@ -107,11 +108,23 @@ def _address(data: str) -> Address | None:
     return Address.parse(data) if data.startswith(PREFIX) else None
 
 
+def own_log(run: RunFolder, step: int) -> list[dict[str, Any]]:
+    """A run's metrics.jsonl, without the evaluations on other data than the run had at `step`.
+
+    An evaluator appends to the same file, whatever data it is given.
+    """
+    records = run.read_metrics()
+    if not (records and step in run.checkpoints.steps()):
+        return records
+    label = run.checkpoints.open(step).state.get("evaluation")
+    return [x for x in records if x["split"] != "eval" or x.get("evaluation") == label]
+
+
 @dataclass(frozen=True)
 class ModelCard:
     """Describes the export in `folder`, whose other files are written, under the title `name`.
 
-    `log` has the records of the run's metrics.jsonl, and `step` is that of the exported weights.
+    `log` has the records that `own_log` gives, and `step` is that of the exported weights.
     """
 
     folder: Path
@@ -185,9 +198,10 @@ class ModelCard:
         if given := self._values.get("eval_data"):
             return list(given)
         # A data set's own evaluation split is among the sources, and no flag names it.
-        addresses = filter(None, map(_address, self._values.get("train_data", ())))
+        trained = self._values.get("train_data", ())
+        addresses = filter(None, map(_address, trained))
         possible = {str(x) for address in addresses for x in address.evaluation_splits()}
-        return [name for name in self.settings.sources if name in possible]
+        return [name for name in self.settings.sources if name in possible and name not in trained]
 
     def _data_text(self, data: str) -> str:
         if not (address := _address(data)):
@@ -198,7 +212,7 @@ class ModelCard:
 
     @cached_property
     def _evaluation(self) -> dict[str, float]:
-        """The metrics of the exported step on the whole evaluation data."""
+        """The metrics of the exported step over all the evaluation's files and classes."""
         records = [x for x in self.log if (x["split"], x["step"]) == ("eval", self.step)]
         # Names with a slash are of one class or one file.
         return {
@@ -326,10 +340,10 @@ class ModelCard:
         if self._evaluation:
             rows = (f"| `{name}` | {x:g} |" for name, x in self._evaluation.items())
             table = "\n".join(["| Metric | Value |", "|---|---|", *rows])
-            parts = [
-                f"These figures are from the run's own evaluation at step {self.step:,}.",
-                table,
-            ]
+            source = f"These figures are from the run's own evaluation at step {self.step:,}."
+            if self._values.get("train_data") or self._values.get("problem"):
+                source += " It reads at most `eval_steps` batches, by default 100."
+            parts = [source, table]
         trained = [x for x in self.log if x["split"] == "train" and x["step"] <= self.step]
         if losses := [f"{x['loss']:.4f} at step {x['step']:,}" for x in trained if x["loss"]]:
             ends = " and ".join(dict.fromkeys([losses[0], losses[-1]]))
