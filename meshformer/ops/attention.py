@@ -9,8 +9,8 @@ from meshformer.compat import mtf, tf
 from meshformer.ops import attention_kernel as kernel
 from meshformer.ops import cpu_kernels
 from meshformer.ops.attention_call import attention_call
-from meshformer.ops.attention_kernel import Conditions, Keys, Pairs, Pattern, Queries
-from meshformer.ops.base import Devices, LaidOut, Op, aligned, to_float32
+from meshformer.ops.attention_kernel import Conditions, Pairs, Pattern, Queries
+from meshformer.ops.base import Devices, LaidOut, Op, to_float32
 from meshformer.ops.capabilities import Index
 from meshformer.ops.exact_attention import exact_attention
 from meshformer.ops.graph import graph_state
@@ -19,50 +19,36 @@ from meshformer.ops.heads import for_each_group, for_each_head
 Totals = list[LaidOut]
 
 
-class _Ring:
+class _Ring(kernel.LoweredConditions):
     """One lowering's view of the queries, and of the block of keys that is passing by."""
 
     def __init__(
         self, on: Devices, tensors: list[mtf.Tensor], values: Conditions, forward: "_Attention"
     ) -> None:
-        q, k, _, *rest = tensors
-        self._on, self._pattern, self._conditions = on, forward.pattern, Conditions(*rest)
-        self._forward, self._bias = forward, values.bias
+        super().__init__(on, tensors, values)
+        q, k = tensors[:2]
+        self._forward, self._pattern = forward, forward.pattern
         # Where only the queries' heads are split, a device's own need not form whole groups.
         self._heads = q.shape[-3], k.shape[-3]
-        self._is_apart = len(set(map(on.axis, self._heads))) > 1
-        self.spreads = self._is_apart and k.shape[-3].size > 1
-        *self._leading, self._length, _ = q.shape.dims
-        self._memory = k.shape[-2]
-        self.axis = on.axis(self._length)
-        if values.query_position is None:
-            position = on.map(lambda index: index[:, None], on.indices(self._length))
-        else:
-            position = self.per_query(values, "query_position")
-        others = (self.per_query(values, name) for name in ("query_segment", "dropout_keys"))
-        self.queries = [position, *others]
-        self._key_segment = values.key_segment
+        self._heads_split_differently = len(set(map(on.axis, self._heads))) > 1
+        self.repeats_heads = self._heads_split_differently and k.shape[-3].size > 1
+        self.axis = on.axis(self.length)
+        self._queries = self.query_fields()
 
-    def per_query(self, values: Conditions, name: str) -> LaidOut:
-        if (tensor := getattr(self._conditions, name)) is None:
-            return None
-        target = [*self._leading, self._length, None]
-        return self._on.map(aligned, getattr(values, name), tensor.shape.dims, target)
+    def per_head(self, x: LaidOut) -> LaidOut:
+        return for_each_head(self._on, x, *self._heads) if self.repeats_heads else x
 
-    def spread(self, x: LaidOut) -> LaidOut:
-        return for_each_head(self._on, x, *self._heads) if self.spreads else x
-
-    def collected(self, dx: LaidOut) -> LaidOut:
-        if self.spreads:
+    def per_memory_head(self, dx: LaidOut) -> LaidOut:
+        if self.repeats_heads:
             return for_each_group(self._on, dx, *self._heads)
-        return self._on.summed(dx, self._heads[:1]) if self._is_apart else dx
+        return self._on.summed(dx, self._heads[:1]) if self._heads_split_differently else dx
 
     def shifts(self) -> list[int]:
         """How far each block of keys that some query may see has to travel, in order."""
         if self.axis is None:
             return [0]
         count, window = self._on.impl.shape[self.axis].size, self._pattern.window
-        reach = math.ceil((window - 1) / self._on.size(self._length)) if window else count
+        reach = math.ceil((window - 1) / self._on.size(self.length)) if window else count
         if self._pattern.causal or 2 * reach >= count - 1:
             return list(range(min(reach + 1, count) if self._pattern.causal else count))
         return list(range(-reach, reach + 1))
@@ -78,18 +64,19 @@ class _Ring:
         first, *rest = shifts = self.shifts()
 
         def iteration(shift: Index, step: int, carry: tuple[Totals, ...]) -> tuple[Totals, ...]:
-            block, own, theirs = carry
-            (segment, k, v), theirs = (self._passed(xs, step) for xs in (block, theirs))
+            block, query_totals, key_totals = carry
+            (segment, k, v), key_totals = (self._shifted(xs, step) for xs in (block, key_totals))
             run = functools.partial(self._run, shift, segment)
-            return [segment, k, v], *visit(run, k, v, own, theirs)
+            return [segment, k, v], *visit(run, k, v, query_totals, key_totals)
 
-        start = iteration(first, first, ([self._key_segment, *map(self.spread, (k, v))], [], []))
-        _, own, theirs = self._on.capabilities.repeat(
+        own_block = [self._values.key_segment, *map(self.per_head, (k, v))]
+        start = iteration(first, first, (own_block, [], []))
+        _, query_totals, key_totals = self._on.capabilities.repeat(
             len(rest), lambda i, x: iteration(first + 1 + i, 1, x), start
         )
-        return own, self._passed(theirs, -shifts[-1])
+        return query_totals, self._shifted(key_totals, -shifts[-1])
 
-    def _passed(self, xs: Totals, step: int) -> Totals:
+    def _shifted(self, xs: Totals, step: int) -> Totals:
         shift = self._on.impl.shift_by_n_processors
         return [shift(x, self.axis, step, wrap=True) if step and x is not None else x for x in xs]
 
@@ -101,32 +88,33 @@ class _Ring:
         *arguments: LaidOut,
     ) -> LaidOut:
         """A function of `attention_kernel` on the block that has come `shift` devices."""
-        on, pattern, memory = self._on, self._pattern, self._memory
-        back = shift * on.size(memory)
-        is_home = isinstance(back, int) and not back
+        on, pattern, memory = self._on, self._pattern, self.memory
+        distance = shift * on.size(memory)
+        is_local = isinstance(distance, int) and not distance
         # A block that has wrapped round the ring has another lag. That does no harm where it is
         # forbidden altogether: in the future, or beyond the window.
-        known = isinstance(back, int) and (is_home or pattern.causal or min(self.shifts()) < 0)
-        lag = back if known and memory == self._length else None
+        is_lag_known = isinstance(distance, int) and (
+            is_local or pattern.causal or min(self.shifts()) < 0
+        )
+        lag = distance if is_lag_known and memory == self.length else None
 
         def on_slices(
             index: tf.Tensor, segment: tf.Tensor | None, bias: tf.Tensor | None, *rest: tf.Tensor
         ) -> tuple[tf.Tensor, ...]:
-            if not is_home:
-                index = (index - back) % memory.size
+            if not is_local:
+                index = (index - distance) % memory.size
             if pattern.stride > 1:
                 index = (index + 1) * pattern.stride - 1
-            if segment is not None:
-                segment = tf.reshape(segment, [*segment.shape[:-1], 1, 1, -1])
-            pairs, given = Pairs(bias, Queries(*rest[:3]), Keys(index, segment), pattern), rest[3:]
-            ours = fn(*given, pairs, lag, on.target.tiling)
-            is_step = self._length.name != memory.name or on.size(self._length) == 1
+            pairs = Pairs(bias, Queries(*rest[:3]), kernel.keys_at(index, segment), pattern)
+            inputs = rest[3:]
+            unfused = fn(*inputs, pairs, lag, on.target.tiling)
+            is_step = self.length.name != memory.name or on.size(self.length) == 1
             if not on.target.attention_kernel or is_step:
-                return ours
+                return unfused
             shared, counted = self._forward.shared, self._forward.counted
-            return attention_call(on.impl, given, ours, pairs, lag, is_home, shared, counted)
+            return attention_call(on.impl, inputs, unfused, pairs, lag, is_local, shared, counted)
 
-        conditions = key_segment, self._bias, *self.queries
+        conditions = key_segment, self._values.bias, *self._queries
         return on.map(on_slices, on.indices(memory), *conditions, *arguments)
 
 
@@ -134,7 +122,7 @@ class _Attention(Op):
     def __init__(
         self, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, conditions: Conditions, pattern: Pattern
     ) -> None:
-        outputs, whole = kernel.results_of(q, v, conditions)
+        outputs, whole = kernel.output_specs(q, v, conditions)
         super().__init__("attention", [q, k, v, *conditions], outputs, whole)
         self.pattern, segments = pattern, {conditions.query_segment, conditions.key_segment}
         is_plain = segments == {None} and not conditions.bias and conditions.query_position
@@ -145,22 +133,21 @@ class _Attention(Op):
         self.counted = segments <= {None, *graph_state(q.graph).counted_segments}
 
     def backward(self, dy: mtf.Tensor, _: None) -> list[mtf.Tensor | None]:
-        gradients = iter(_AttentionGradient(dy, self).outputs)
-        return [x and next(gradients) for x in self.arguments[: kernel.DIFFERENTIABLE]]
+        return _AttentionGradient(dy, self).by_argument()
 
     def compute(self, on: Devices, q: LaidOut, k: LaidOut, v: LaidOut, *rest: LaidOut) -> LaidOut:
         values = Conditions(*rest)
         ring = _Ring(on, self.arguments, values, self)
 
         def visit(
-            run: Callable[..., LaidOut], k: LaidOut, v: LaidOut, own: Totals, _: Totals
+            run: Callable[..., LaidOut], k: LaidOut, v: LaidOut, query_totals: Totals, _: Totals
         ) -> tuple[Totals, Totals]:
             part = run(kernel.attend, q, k, v)
-            if own:
-                return list(on.map(kernel.merge, *own, *part)), []
+            if query_totals:
+                return list(on.map(kernel.merge, *query_totals, *part)), []
             return [on.map(to_float32, x) if len(ring.shifts()) > 1 else x for x in part], []
 
-        if self._cached and not ring.spreads:
+        if self._cached and not ring.repeats_heads:
             place = values.query_position, values.cache_slot
             result = cpu_kernels.attend(on, q, self._cached, *place, self.pattern.window)
         else:
@@ -169,8 +156,8 @@ class _Attention(Op):
         if ring.axis is None and on.axis(memory) is not None:
             # A decoding step: every device has the query, and has tried its own part of the cache.
             result = on.map(_merge_all, *(on.stacked(x, memory) for x in result))
-        extra = ring.per_query(values, "zero_keys"), ring.per_query(values, "sinks")
-        return on.map(kernel.finished, *result, *extra, self.output.dtype)
+        extra = ring.per_query("zero_keys"), ring.per_query("sinks")
+        return on.map(kernel.finalize, *result, *extra, self.output.dtype)
 
 
 def _merge_all(results: tf.Tensor, log_sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -190,12 +177,17 @@ class _AttentionGradient(kernel.GradientOp):
         log_sum = on.map(tf.expand_dims, log_sum, -1)
 
         def visit(
-            run: Callable[..., LaidOut], k: LaidOut, v: LaidOut, own: Totals, theirs: Totals
+            run: Callable[..., LaidOut],
+            k: LaidOut,
+            v: LaidOut,
+            query_totals: Totals,
+            key_totals: Totals,
         ) -> tuple[Totals, Totals]:
             parts = run(kernel.attend_gradients, dy, y, log_sum, q, k, v)
-            if own:
-                totals = [own[0], *theirs, *own[1:]]
-                parts = [on.map(kernel.plus, *pair) for pair in zip(totals, parts, strict=True)]
+            if query_totals:
+                totals = [query_totals[0], *key_totals, *query_totals[1:]]
+                pairs = zip(totals, parts, strict=True)
+                parts = [on.map(kernel.accumulate, *pair) for pair in pairs]
             return [parts[0], *parts[3:]], list(parts[1:3])
 
         (dq, *learned), memory = ring.circulate(visit, k, v)
@@ -204,7 +196,7 @@ class _AttentionGradient(kernel.GradientOp):
         if values.sinks is not None:
             learned.append(on.map(kernel.sink_gradients, dy, y, log_sum, values.sinks))
         learned = [on.summed(x, [*batch, length]) for x in learned]
-        return dq, *map(ring.collected, memory), *learned
+        return dq, *map(ring.per_memory_head, memory), *learned
 
 
 def attention(

@@ -7,7 +7,7 @@ from meshformer.ops.attention_kernel import Pairs
 from meshformer.program.attention import Block
 
 
-def _unfit(pairs: Pairs, lag: int | None) -> str | None:
+def _unsupported_feature(pairs: Pairs, lag: int | None) -> str | None:
     reasons = {
         "dropout among the scores": pairs.pattern.dropout,
         "a relative bias": pairs.bias is not None,
@@ -19,11 +19,11 @@ def _unfit(pairs: Pairs, lag: int | None) -> str | None:
 
 def attention_call(
     mesh: mtf.MeshImpl,
-    given: Sequence[tf.Tensor],
-    ours: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    unfused: Sequence[tf.Tensor],
     pairs: Pairs,
     lag: int | None,
-    is_home: bool,
+    is_local: bool,
     shared: bool,
     counted: bool,
 ) -> tuple[tf.Tensor, ...]:
@@ -32,13 +32,13 @@ def attention_call(
     `given` ends with q, k and v; for gradients, dy, y and the log sums come before them.
     """
     _, queries, keys, pattern = pairs
-    q, k, v = given[-3:]
+    q, k, v = inputs[-3:]
     *batch, heads, length, _ = q.shape
     # Kernels have one width for queries, keys and values. Padding with zeros changes no product.
     d_kv = max(q.shape[-1], v.shape[-1])
     rows = q.shape[:-3].num_elements()
     # A block that has gone round the ring is in the future, or beyond the window.
-    may_be_hidden = not is_home and bool(pattern.causal or pattern.window)
+    may_be_hidden = not is_local and bool(pattern.causal or pattern.window)
     visible = tf.constant(True)
     if may_be_hidden:
         ahead = tf.reshape(queries.position, [-1])[0] - tf.reshape(keys.position, [-1])[0]
@@ -52,14 +52,14 @@ def attention_call(
         length,
         k.shape[-2],
         d_kv,
-        causal=pattern.causal and is_home,
+        causal=pattern.causal and is_local,
         window=pattern.window,
-        lag=lag or 0 if pattern.window else 0,
+        lag=lag if pattern.window and lag is not None else 0,
         may_be_hidden=may_be_hidden,
         segments=keys.segment is not None,
-        shared=shared and is_home,
+        shared=shared and is_local,
         counted=counted,
-        unfit=_unfit(pairs, lag),
+        unfit=_unsupported_feature(pairs, lag),
     )
 
     def by_row(x: tf.Tensor) -> tf.Tensor:
@@ -71,9 +71,10 @@ def attention_call(
         flat = tf.reshape(segment, [*segment.shape[: len(batch)], size])
         return by_row(tf.broadcast_to(tf.cast(flat, tf.int32), [*batch, size]))
 
-    sides = ids(queries.segment, length), ids(keys.segment, block.memory_length), visible
-    offered = ours[: 2 if len(given) == 3 else 3]
-    log_sums = offered[1] if len(given) == 3 else given[2]
+    masks = ids(queries.segment, length), ids(keys.segment, block.memory_length), visible
+    is_forward = len(inputs) == 3
+    offered = unfused[:2] if is_forward else unfused[:3]
+    log_sums = offered[1] if is_forward else inputs[2]
 
     def padded(x: tf.Tensor) -> tf.Tensor:
         missing = 0 if x is log_sums else d_kv - x.shape[-1]
@@ -82,11 +83,11 @@ def attention_call(
     def unpadded(x: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
         return tf.reshape(x if x.shape[-1] == own.shape[-1] else x[..., : own.shape[-1]], own.shape)
 
-    stand_ins = list(map(padded, offered))
+    fallbacks = list(map(padded, offered))
     results = mesh.custom_call(
-        "attention" if len(given) == 3 else "attention_gradients",
-        [*sides, *map(padded, given), *stand_ins],
-        [tf.TensorSpec(x.shape, x.dtype) for x in stand_ins],
+        "attention" if is_forward else "attention_gradients",
+        [*masks, *map(padded, inputs), *fallbacks],
+        [tf.TensorSpec(x.shape, x.dtype) for x in fallbacks],
         block=block,
     )
-    return *map(unpadded, results, offered), *ours[len(offered) :]
+    return *map(unpadded, results, offered), *unfused[len(offered) :]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshformer.compat import mtf, tf
-from meshformer.ops.base import Dims, Op, like, to_float32
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, aligned, like, to_float32
 from meshformer.ops.fusion import fused
 from meshformer.ops.hashing import dropout_factor, fold
 from meshformer.program.target import Tiling
@@ -61,17 +61,14 @@ class Conditions(NamedTuple):
     cache_slot: mtf.Tensor | None = None
 
 
-def results_of(
+def output_specs(
     q: mtf.Tensor, v: mtf.Tensor, conditions: Conditions
 ) -> tuple[list[tuple[Dims, tf.DType]], Dims]:
     """The shapes of attention's result and log sum, and the dimensions that it needs whole."""
     rows = q.shape.dims[:-1]
     outputs: list[tuple[Dims, tf.DType]] = [([*rows, v.shape[-1]], q.dtype), (rows, tf.float32)]
-    return outputs, [
-        q.shape[-1],
-        v.shape[-1],
-        *(conditions.bias.shape[1:] if conditions.bias else []),
-    ]
+    distance = conditions.bias.shape[1:] if conditions.bias else []
+    return outputs, [q.shape[-1], v.shape[-1], *distance]
 
 
 class GradientOp(Op):
@@ -81,6 +78,38 @@ class GradientOp(Op):
         outputs = [like(x) for x in forward.arguments[:DIFFERENTIABLE] if x is not None]
         super().__init__("attention_gradient", [dy, *forward.outputs, *forward.arguments], outputs)
         self._forward = forward
+
+    def by_argument(self) -> list[mtf.Tensor | None]:
+        """Returns the gradients of q, k, v, the bias and the sinks, with None for absent ones."""
+        gradients, arguments = iter(self.outputs), self._forward.arguments[:DIFFERENTIABLE]
+        return [None if x is None else next(gradients) for x in arguments]
+
+
+class LoweredConditions:
+    """Shapes the laid-out `values` of attention's conditions to broadcast against the scores.
+
+    `arguments` are the graph's tensors: q, k and v, followed by the fields of `Conditions`.
+    """
+
+    def __init__(self, on: Devices, arguments: list[mtf.Tensor], values: Conditions) -> None:
+        q, k, _, *conditions = arguments
+        self._on, self._conditions, self._values = on, Conditions(*conditions), values
+        *self._leading, self.length, _ = q.shape.dims
+        self.memory = k.shape[-2]
+
+    def per_query(self, name: str) -> LaidOut:
+        """Returns the condition `name`, broadcastable to [batch..., heads, length, 1], or None."""
+        if (tensor := getattr(self._conditions, name)) is None:
+            return None
+        target = [*self._leading, self.length, None]
+        return self._on.map(aligned, getattr(self._values, name), tensor.shape.dims, target)
+
+    def query_fields(self) -> list[LaidOut]:
+        """Returns the fields of `Queries`. A query's position is by default its index."""
+        position = self.per_query("query_position")
+        if position is None:
+            position = self._on.map(lambda index: index[:, None], self._on.indices(self.length))
+        return [position, self.per_query("query_segment"), self.per_query("dropout_keys")]
 
 
 class Queries(NamedTuple):
@@ -94,6 +123,13 @@ class Queries(NamedTuple):
 class Keys(NamedTuple):
     position: tf.Tensor
     segment: tf.Tensor | None
+
+
+def keys_at(position: tf.Tensor, segment: tf.Tensor | None) -> Keys:
+    """Returns the `Keys` for positions of [keys] and segments of [batch..., keys]."""
+    if segment is not None:
+        segment = tf.reshape(segment, [*segment.shape[:-1], 1, 1, -1])
+    return Keys(position, segment)
 
 
 def cut(x: tf.Tensor | None, axis: int, span: slice) -> tf.Tensor | None:
@@ -273,7 +309,7 @@ def merge(
     return merged, log_sum
 
 
-def finished(
+def finalize(
     y: tf.Tensor,
     log_sum: tf.Tensor,
     zero_keys: tf.Tensor | None,
@@ -329,21 +365,21 @@ def attend_gradients(
             scores = tf.matmul(q_part, k_part, transpose_b=True)
             dweights = tf.matmul(dy_part, v_part, transpose_b=True)
             weights, dscores = score_gradients(scores, dweights, lse, mean, strip)
-            dv = plus(dv, tf.matmul(weights, dy_part, transpose_a=True))
-            dk = plus(dk, tf.matmul(dscores, q_part, transpose_a=True))
+            dv = accumulate(dv, tf.matmul(weights, dy_part, transpose_a=True))
+            dk = accumulate(dk, tf.matmul(dscores, q_part, transpose_a=True))
             dqs.append(tf.matmul(dscores, k_part))
             if bias is not None:
                 per_pair = tf.reduce_sum(to_float32(dscores), list(range(q.shape.rank - 3)))
                 index = bias_index(bias, strip.queries, strip.keys)
                 count = bias.shape.num_elements()
-                dbias = plus(dbias, tf.math.unsorted_segment_sum(per_pair, index, count))
+                dbias = accumulate(dbias, tf.math.unsorted_segment_sum(per_pair, index, count))
         dks.add(dk, columns)
         dvs.add(dv, columns)
     gradients = to_float32(joined(dqs)), *(_group_sums(x.total(), groups) for x in (dks, dvs))
     return gradients if bias is None else (*gradients, tf.reshape(dbias, bias.shape))
 
 
-def plus(total: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor:
+def accumulate(total: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor:
     return to_float32(x) if total is None else total + to_float32(x)
 
 

@@ -30,6 +30,11 @@ def reshape(x: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
     return x if x.shape.as_list() == list(shape) else tf.reshape(x, shape)
 
 
+def as_rows(x: tf.Tensor) -> tf.Tensor:
+    """Flattens `x` of [..., width] into a matrix of [rows, width]."""
+    return tf.reshape(x, [-1, x.shape[-1]])
+
+
 def unreduced(x: LaidOut) -> tuple[LaidOut, list[int]]:
     """Each device's own term, and the mesh axes over which a sum is still to be taken."""
     if isinstance(x, mtf.LazyAllreduceSum):
@@ -188,7 +193,10 @@ class Op(mtf.Operation):
         on = Devices(lowering.mesh_impl(self))
         for dim in self._whole:
             if on.axis(dim) is not None:
-                raise ValueError(f"{self.name} cannot run with {dim.name} split")
+                raise ValueError(
+                    f"{self.name} needs all of {dim.name} on each device, but the layout splits "
+                    "it. Remove that rule."
+                )
         inputs = [None if x is None else lowering.tensors[x] for x in self.arguments]
         results = self.compute(on, *inputs)
         if not isinstance(results, tuple):

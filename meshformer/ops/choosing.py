@@ -23,7 +23,7 @@ class ChoiceRule(NamedTuple):
     top_groups: int = 1
 
 
-def _best(values: tf.Tensor, count: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
+def _top_k(values: tf.Tensor, count: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
     """The index of each of the largest entries, and a mask for it. Of equals, the first wins."""
     found = []
     for _ in range(count):
@@ -40,9 +40,9 @@ def _picked(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
 
 def _in_best_groups(scores: tf.Tensor, rule: ChoiceRule) -> tf.Tensor:
     grouped = tf.reshape(scores, [*scores.shape[:-1], rule.groups, -1])
-    totals = sum(_picked(grouped, mask) for _, mask in _best(grouped, 2))
-    is_open = tf.reduce_any([mask for _, mask in _best(totals, rule.top_groups)], 0)
-    return tf.reshape(tf.where(is_open[..., None], grouped, -math.inf), scores.shape)
+    totals = sum(_picked(grouped, mask) for _, mask in _top_k(grouped, 2))
+    is_kept = tf.reduce_any([mask for _, mask in _top_k(totals, rule.top_groups)], 0)
+    return tf.reshape(tf.where(is_kept[..., None], grouped, -math.inf), scores.shape)
 
 
 def _choose(
@@ -54,7 +54,7 @@ def _choose(
     ranked = scores if bias is None else scores + bias
     if rule.top_groups < rule.groups:
         ranked = _in_best_groups(ranked, rule)
-    choices, masks = zip(*_best(ranked, rule.top_k), strict=True)
+    choices, masks = zip(*_top_k(ranked, rule.top_k), strict=True)
     gates = [_picked(scores, mask) for mask in masks]
     if rule.normalizes and rule.top_k == 1:
         # A quotient would leave a gradient of rounding errors, which Adam would magnify.
@@ -99,7 +99,7 @@ class _Choose(Op):
 
     def backward(self, *grads: mtf.Tensor | None) -> list[mtf.Tensor | None]:
         dlogits, *dscales = _ChooseGradient(self, *grads[:2]).outputs
-        return [dlogits, next(iter(dscales), None), None]
+        return [dlogits, dscales[0] if dscales else None, None]
 
     def compute(self, on: Devices, *inputs: LaidOut) -> LaidOut:
         return on.map(lambda *xs: _fused_choose(self.rule, *xs), *inputs)

@@ -36,7 +36,10 @@ class _Contract(Op):
         shapes = [a.shape.dims, b.shape.dims, list(dims)]
         for dim in {dim for shape in shapes for dim in shape}:
             if sum(dim in shape for shape in shapes) < 2:
-                raise ValueError(f"{dim.name} is in only one of {a.shape}, {b.shape} and {dims}")
+                raise ValueError(
+                    f"contract needs each dimension in at least two of its inputs and its result, "
+                    f"but {dim.name} is in only one of {a.shape}, {b.shape} and {dims}."
+                )
         super().__init__("contract", [a, b], [(dims, a.dtype)])
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:

@@ -50,7 +50,7 @@ def _distances(size: int) -> tf.Tensor:
     return tf.range(size)[:, None] - tf.range(size)
 
 
-def _flipped(x: tf.Tensor) -> tf.Tensor:
+def _transposed(x: tf.Tensor) -> tf.Tensor:
     return tf.linalg.matrix_transpose(x)
 
 
@@ -81,7 +81,7 @@ def _decays(log_decay: tf.Tensor) -> _Decays:
     log_decay = tf.maximum(log_decay, FORGET)
     rounded = tf.floor(log_decay * _GRID + 0.5) * (1 / _GRID)
     coarse, fine = tf.cumsum(rounded, -2), tf.cumsum(log_decay - rounded, -2)
-    spans = (coarse - _flipped(coarse)) + (fine - _flipped(fine))
+    spans = (coarse - _transposed(coarse)) + (fine - _transposed(fine))
     between = tf.exp(tf.where(_distances(spans.shape[-1]) >= 0, spans, FORGET))
     entering = tf.exp(coarse + fine)
     leaving = tf.exp((coarse[..., -1:, :] - coarse) + (fine[..., -1:, :] - fine))
@@ -213,7 +213,7 @@ def _pair_gradients(
     doverlaps = _group_sums(doverlaps)
     dsums = _row_sums(dspans) - tf.reduce_sum(dspans, -2)[..., None]
     dstrength = _row_sums(dsystem * overlaps)
-    return _group_sums(dscores), doverlaps + _flipped(doverlaps), dsums, dstrength
+    return _group_sums(dscores), doverlaps + _transposed(doverlaps), dsums, dstrength
 
 
 @fused
@@ -277,7 +277,7 @@ def _backward(size: int, dy: tf.Tensor, *others: tf.Tensor) -> tuple[tf.Tensor, 
 class _DeltaRule(Op):
     """Its last three outputs are what the gradient needs of each chunk."""
 
-    why_whole = "The delta rule splits only by heads and by batch. "
+    why_whole = "The delta rule can be split only by heads and by batch. "
     is_untiled = True
 
     def __init__(self, size: int, initial: mtf.Tensor | None, *inputs: mtf.Tensor) -> None:

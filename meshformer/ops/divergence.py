@@ -34,7 +34,7 @@ def _log_probs(
     return p, q, tf.maximum(a, b) + tf.math.log1p(tf.exp(-tf.abs(a - b)))
 
 
-def _shares(beta: float) -> tuple[float, float]:
+def _kl_weights(beta: float) -> tuple[float, float]:
     """The factors of the student's and of the teacher's KL divergence from the mixture."""
     return (beta, 1 - beta) if beta in (0, 1) else (1 - beta, beta)
 
@@ -55,7 +55,7 @@ def _logits_gradient(
         gradient = tf.exp(p) - tf.exp(q)
     else:
         # The two terms' gradients through the mixture cancel.
-        gradient = _shares(beta)[0] * tf.exp(p) * (p - mixture - divergences[0][:, None])
+        gradient = _kl_weights(beta)[0] * tf.exp(p) * (p - mixture - divergences[0][:, None])
     return tf.cast(gradient * weights[:, None], dtype)
 
 
@@ -71,7 +71,7 @@ class _Divergence(ChunkedLoss):
         *own, table, bias = inputs
         return super().compute(on, *own, on.map(tf.cast, table, self.arguments[3].dtype), bias)
 
-    def of_chunk(
+    def chunk_loss(
         self, on: Devices, chunk: Chunk, with_gradient: bool, *others: LaidOut
     ) -> tuple[LaidOut, list[LaidOut], LaidOut | None]:
         (table, bias), (vocab, depth) = others, self.arguments[5].shape.dims
@@ -84,7 +84,7 @@ class _Divergence(ChunkedLoss):
             vocab = mtf.Dimension("whole_vocab", vocab.size)
         arguments = *logits, on.stacked(on.map(_log_sums, *logits), vocab), self._beta
         divergences = on.summed(on.map(_divergences, *arguments), [vocab])
-        own, other = _shares(self._beta)
+        own, other = _kl_weights(self._beta)
         loss = on.map(lambda x: own * x[0] + other * x[1], divergences)
         if not with_gradient:
             return loss, [], None

@@ -12,7 +12,7 @@ from meshformer.compat import after_all, mtf, tf
 from meshformer.ops import attention_kernel as kernel
 from meshformer.ops import sums
 from meshformer.ops.attention_kernel import Conditions, Keys, Pairs, Pattern, Queries, cut
-from meshformer.ops.base import Devices, LaidOut, Op, aligned, to_float32
+from meshformer.ops.base import Devices, LaidOut, Op, to_float32
 from meshformer.ops.heads import repeat_heads
 from meshformer.program.exact import ON_GRID, PEAKED_BITS, grid_bits
 from meshformer.program.target import Tiling
@@ -62,22 +62,19 @@ def _by_strips(
     return tuple(map(kernel.joined, zip(*parts, strict=True)))
 
 
-def _flipped(x: tf.Tensor | None) -> tf.Tensor | None:
+def _transposed(x: tf.Tensor | None) -> tf.Tensor | None:
     """Swaps the last two axes. A vector becomes a column."""
     if x is None:
         return None
     return x[:, None] if x.shape.rank == 1 else tf.linalg.matrix_transpose(x)
 
 
-class _Scores:
+class _Scores(kernel.LoweredConditions):
     """One lowering's view of an attention's queries and keys, on its own device or on all."""
 
     def __init__(self, on: Devices, forward: "_ExactAttention", values: Conditions) -> None:
-        q, k, _, *rest = forward.arguments
-        self._on, self._pattern, self._values = on, forward.pattern, values
-        self._conditions = Conditions(*rest)
-        *self._leading, self.length, _ = q.shape.dims
-        self.memory = k.shape[-2]
+        super().__init__(on, forward.arguments, values)
+        self._pattern = forward.pattern
         # How far before and after itself a query may see, if query i stands at key i.
         self.reach = math.inf, math.inf
         is_aligned = self.length == self.memory and values.query_position is None
@@ -91,20 +88,10 @@ class _Scores:
             return x
         return self._on.impl.allconcat(x, over, len(x.slice_shape) + axis)
 
-    def per_query(self, name: str) -> LaidOut:
-        """A condition, shaped to broadcast against the scores."""
-        if (tensor := getattr(self._conditions, name)) is None:
-            return None
-        target = [*self._leading, self.length, None]
-        return self._on.map(aligned, getattr(self._values, name), tensor.shape.dims, target)
-
     def conditions(self, all_keys: bool) -> list[LaidOut]:
         """What `pairs` takes: for own queries and all keys, or for own keys and all queries."""
-        on, position = self._on, self.per_query("query_position")
-        if position is None:
-            position = on.map(lambda index: index[:, None], on.indices(self.length))
-        queries = [position, self.per_query("query_segment"), self.per_query("dropout_keys")]
-        keys = [on.indices(self.memory), self._values.key_segment]
+        queries = self.query_fields()
+        keys = [self._on.indices(self.memory), self._values.key_segment]
         if all_keys:
             keys = [self.whole(x, self.memory, -1) for x in keys]
         else:
@@ -113,21 +100,18 @@ class _Scores:
 
     def pairs(self, bias: tf.Tensor | None, *conditions: tf.Tensor) -> Pairs:
         *queries, index, segment = conditions
-        if segment is not None:
-            segment = tf.reshape(segment, [*segment.shape[:-1], 1, 1, -1])
-        return Pairs(bias, Queries(*queries), Keys(index, segment), self._pattern)
+        return Pairs(bias, Queries(*queries), kernel.keys_at(index, segment), self._pattern)
 
 
 class _ExactAttention(Op):
     def __init__(self, inputs: list[mtf.Tensor | None], pattern: Pattern) -> None:
         q, _, v = inputs[:3]
-        outputs, whole = kernel.results_of(q, v, Conditions(*inputs[3:]))
+        outputs, whole = kernel.output_specs(q, v, Conditions(*inputs[3:]))
         super().__init__("attention", inputs, outputs, whole)
         self.pattern = pattern
 
     def backward(self, dy: mtf.Tensor, _: None) -> list[mtf.Tensor | None]:
-        gradients = iter(_ExactAttentionGradient(dy, self).outputs)
-        return [x and next(gradients) for x in self.arguments[: kernel.DIFFERENTIABLE]]
+        return _ExactAttentionGradient(dy, self).by_argument()
 
     def compute(self, on: Devices, q: LaidOut, k: LaidOut, v: LaidOut, *rest: LaidOut) -> LaidOut:
         scores = _Scores(on, self, Conditions(*rest))
@@ -146,10 +130,10 @@ class _ExactAttention(Op):
         k, v = (scores.whole(x, scores.memory) for x in (k, v))
         result = on.map(attend, q, k, v, *scores.conditions(all_keys=True))
         extra = scores.per_query("zero_keys"), scores.per_query("sinks")
-        return on.map(kernel.finished, *result, *extra, self.output.dtype)
+        return on.map(kernel.finalize, *result, *extra, self.output.dtype)
 
 
-def _by_distance(dscores: tf.Tensor, pairs: Pairs) -> tf.Tensor:
+def _bias_gradient_terms(dscores: tf.Tensor, pairs: Pairs) -> tf.Tensor:
     """Each query's gradient of the bias, [batch..., heads, queries, distance]."""
     assert pairs.bias is not None
     (*leading, queries, keys), width = dscores.shape, pairs.bias.shape[1]
@@ -174,7 +158,7 @@ class _ExactAttentionGradient(kernel.GradientOp):
         values, tiling = Conditions(*rest), on.target.tiling
         scores = _Scores(on, self._forward, values)
 
-        def of_queries(*xs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def query_gradients(*xs: tf.Tensor) -> tuple[tf.Tensor, ...]:
             (q, dy, log_sum, expected, k, v), all_pairs = xs[:6], scores.pairs(*xs[6:])
 
             def strip(rows: slice, keys: slice, q: tf.Tensor) -> list[tf.Tensor]:
@@ -184,11 +168,11 @@ class _ExactAttentionGradient(kernel.GradientOp):
                 products, dweights = _products(q, k_part), _products(dy_part, cut(v, -2, keys))
                 _, dscores = kernel.score_gradients(products, dweights, lse, mean, pairs)
                 dq = _weighted_rows(dscores, k_part)
-                return [dq] if pairs.bias is None else [dq, _by_distance(dscores, pairs)]
+                return [dq] if pairs.bias is None else [dq, _bias_gradient_terms(dscores, pairs)]
 
             return _by_strips(strip, q, k.shape[-2], scores.reach, tiling)
 
-        def of_keys(*xs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def key_gradients(*xs: tf.Tensor) -> tuple[tf.Tensor, ...]:
             (q, dy, log_sum, expected, k, v), all_pairs = xs[:6], scores.pairs(*xs[6:])
 
             def strip(keys: slice, rows: slice, k: tf.Tensor) -> list[tf.Tensor]:
@@ -197,12 +181,12 @@ class _ExactAttentionGradient(kernel.GradientOp):
                 k, v_part = after_all(k, cut(v, -2, keys))
                 pairs = all_pairs.cut(rows, keys)
                 pairs = pairs._replace(
-                    queries=Queries(*map(_flipped, pairs.queries)),
-                    keys=Keys(*map(_flipped, pairs.keys)),
+                    queries=Queries(*map(_transposed, pairs.queries)),
+                    keys=Keys(*map(_transposed, pairs.keys)),
                 )
                 products, dweights = _products(k, q_part), _products(v_part, dy_part)
                 weights, dscores = kernel.score_gradients(
-                    products, dweights, _flipped(lse), _flipped(mean), pairs
+                    products, dweights, _transposed(lse), _transposed(mean), pairs
                 )
                 factors = (dscores, q_part), (weights, dy_part)
                 return [_weighted_rows(a, b) for a, b in factors]
@@ -212,9 +196,9 @@ class _ExactAttentionGradient(kernel.GradientOp):
         log_sum, expected = on.map(tf.expand_dims, log_sum, -1), on.map(kernel.expected, dy, y)
         queries = q, dy, log_sum, expected
         all_keys = (scores.whole(x, scores.memory) for x in (k, v))
-        dq, *dbias = on.map(of_queries, *queries, *all_keys, *scores.conditions(True))
+        dq, *dbias = on.map(query_gradients, *queries, *all_keys, *scores.conditions(all_keys=True))
         all_queries = (scores.whole(x, scores.length) for x in queries)
-        dk, dv = on.map(of_keys, *all_queries, k, v, *scores.conditions(False))
+        dk, dv = on.map(key_gradients, *all_queries, k, v, *scores.conditions(all_keys=False))
 
         *batch, _, length, _ = self.output.shape.dims
         axes, over = [*range(len(batch)), len(batch) + 1], on.axes([*batch, length])

@@ -9,7 +9,7 @@ import math
 from meshformer.compat import mtf, tf
 from meshformer.ops import sums
 from meshformer.ops.activation import Activation, activate
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, like
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, as_rows, like
 from meshformer.ops.capabilities import Index
 from meshformer.ops.expert_kernels import Projection
 from meshformer.ops.reshaping import cast
@@ -19,9 +19,9 @@ from meshformer.ops.tiles import Buffers, Tile, TilePlan
 from meshformer.program.exact import ON_GRID, grid_bits
 
 
-def _rows(x: tf.Tensor) -> tf.Tensor:
+def _padded_rows(x: tf.Tensor) -> tf.Tensor:
     """One row for each choice, and one of zeros for the rows that only fill a tile."""
-    return tf.pad(tf.reshape(x, [-1, x.shape[-1]]), [[0, 1], [0, 0]])
+    return tf.pad(as_rows(x), [[0, 1], [0, 0]])
 
 
 class _Routes:
@@ -34,8 +34,8 @@ class _Routes:
         # The mesh axes along which devices have different tokens, once those are gathered.
         self.over_tokens = [axis for axis in on.axes(dims) if axis not in on.axes(experts)]
         value, sizes = self.gathered(value), [on.size(dim) for dim in experts]
-        each = math.prod(dim.size for dim in dims if dim.name.endswith("choice"))
-        counts = math.prod(value.slice_shape) // each, each, mtf.Shape(list(experts)).size
+        top_k = math.prod(dim.size for dim in dims if dim.name.endswith("choice"))
+        counts = math.prod(value.slice_shape) // top_k, top_k, mtf.Shape(list(experts)).size
         self.plan = TilePlan(*counts, math.prod(sizes), on.target.tiling.expert_rows, Buffers())
 
         def sort(choices: tf.Tensor, *offsets: Index) -> tuple[tf.Tensor, ...]:
@@ -62,7 +62,8 @@ class _ByExpert(Op):
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
         x, kernel, choices = self.inputs
         sides = (x, dy) if kernel.shape[-2] == x.shape[-1] else (dy, x)
-        return [_ByExpert(dy, kernel, choices).output, _Matrices(*sides, choices, kernel).output]
+        dx = _ByExpert(dy, kernel, choices).output
+        return [dx, _KernelGradient(*sides, choices, kernel).output]
 
     def compute(self, on: Devices, x: LaidOut, kernel: LaidOut, choices: LaidOut) -> LaidOut:
         (*experts, first, _), summed = self.inputs[1].shape.dims, self.inputs[0].shape[-1]
@@ -72,11 +73,12 @@ class _ByExpert(Op):
         scale = sums.scale_of(on, Factor(kernel, [-2 if first == summed else -1]), over)
 
         def multiply(x: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
-            rows, stacks = _rows(x), [tf.reshape(y, [plan.held, *y.shape[-2:]]) for y in others[:2]]
+            rows = _padded_rows(x)
+            stacks = [tf.reshape(y, [plan.num_local, *y.shape[-2:]]) for y in others[:2]]
 
             def iteration(tile: Tile, y: tf.Tensor) -> tuple[tf.Tensor]:
-                held, scale = (plan.buffers.take_one(stack, tile.expert) for stack in stacks)
-                matrix = sums.on_grid(held, scale, bits)
+                weights, scale = (plan.buffers.take_one(stack, tile.expert) for stack in stacks)
+                matrix = sums.on_grid(weights, scale, bits)
                 with tf.name_scope(ON_GRID):
                     part = tf.matmul(tf.gather(rows, tile.choices), matrix, False, first != summed)
                 return (tf.tensor_scatter_nd_update(y, tile.choices[:, None], part),)
@@ -91,7 +93,7 @@ class _ByExpert(Op):
         return sums.rounded(on, wide, over, self.output.dtype)
 
 
-class _Matrices(Op):
+class _KernelGradient(Op):
     """For each expert, the sum of the outer products of its choices' rows in `a` and in `b`."""
 
     def __init__(
@@ -109,14 +111,14 @@ class _Matrices(Op):
             return on.map(sums.on_grid, x, scale, bits)
 
         def add_up(a: tf.Tensor, b: tf.Tensor, *tiles: tf.Tensor) -> tf.Tensor:
-            sides = _rows(a), _rows(b)
+            sides = _padded_rows(a), _padded_rows(b)
 
             def iteration(tile: Tile, total: tf.Tensor) -> tuple[tf.Tensor]:
                 with tf.name_scope(ON_GRID):
                     part = tf.matmul(*(tf.gather(x, tile.choices) for x in sides), True)
                 return (plan.buffers.add_one(total, tile.expert, part),)
 
-            zeros = tf.zeros([plan.held, *shape[-2:]], tf.float64)
+            zeros = tf.zeros([plan.num_local, *shape[-2:]], tf.float64)
             return tf.reshape(plan.loop(tiles, iteration, zeros)[0], shape)
 
         wide = on.map(add_up, *(on_grid(routes.gathered(x)) for x in (a, b)), *routes.tiles)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from meshformer.compat import tf
 from meshformer.ops.activation import Activation, activated, apply_activation
-from meshformer.ops.base import to_float32
+from meshformer.ops.base import as_rows, to_float32
 from meshformer.ops.fusion import fused
-from meshformer.ops.routing import places_in_line
+from meshformer.ops.routing import queue_positions
 from meshformer.ops.tiles import Tensors, Tile, TilePlan, Tiles
 from meshformer.program.grouped_product import GroupedProduct
 
@@ -43,11 +43,7 @@ def with_parts(projections: Sequence[Projection], parts: Sequence[Any]) -> list[
     return [projection.map(lambda _: next(given)) for projection in projections]
 
 
-def _rows(x: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(x, [-1, x.shape[-1]])
-
-
-def _with_spare(gates: tf.Tensor) -> tf.Tensor:
+def _padded_gates(gates: tf.Tensor) -> tf.Tensor:
     """The gates of all choices, and a gate of zero for the rows that only fill a tile."""
     return tf.concat([tf.reshape(gates, [-1]), [0.0]], 0)
 
@@ -72,7 +68,7 @@ class TileKernel(TilePlan):
     """If it `keeps` the inputs of the activation, the backward pass does not compute them again."""
 
     activation: Activation
-    keeps: bool
+    saves: bool
 
     def _weights(self, tile: Tile, stack: tf.Tensor) -> tf.Tensor:
         """What `_product` needs of all the experts' weights."""
@@ -98,9 +94,9 @@ class TileKernel(TilePlan):
         """Each part as a stack of matrices, of which a bias's have one row."""
         if projection.bias is not None:
             projection = projection._replace(bias=projection.bias[..., None, :])
-        return projection.map(lambda x: tf.reshape(x, [self.held, *x.shape[-2:]]))
+        return projection.map(lambda x: tf.reshape(x, [self.num_local, *x.shape[-2:]]))
 
-    def _own(self, tile: Tile, stacks: Projection) -> Projection:
+    def _for_tile(self, tile: Tile, stacks: Projection) -> Projection:
         return stacks.map(functools.partial(self._weights, tile))
 
     def _project(self, tile: Tile, x: tf.Tensor, own: Projection) -> tf.Tensor:
@@ -150,22 +146,21 @@ class TileKernel(TilePlan):
 
         The first of the `projections` leads down from the hidden units, and the others up to them.
         """
-        rows, (down, *ups) = _rows(x), map(self._by_expert, projections)
-        padded_gates = _with_spare(gates)
+        rows, (down, *ups) = as_rows(x), map(self._by_expert, projections)
+        padded_gates = _padded_gates(gates)
 
         def iteration(tile: Tile, y: tf.Tensor, *kept: tf.Tensor) -> Tensors:
             inputs = tf.gather(rows, tile.sources)
-            linear = [self._project(tile, inputs, self._own(tile, up)) for up in ups]
+            linear = [self._project(tile, inputs, self._for_tile(tile, up)) for up in ups]
             hidden = activated(self.activation, *linear)
-            outputs = self._project(tile, hidden, self._own(tile, down))
-            y, pairs = (
-                buffers.add(y, tile.tokens, _gated(outputs, tf.gather(padded_gates, tile.choices))),
-                zip(kept, linear, strict=False),
-            )
+            outputs = self._project(tile, hidden, self._for_tile(tile, down))
+            gated = _gated(outputs, tf.gather(padded_gates, tile.choices))
+            y = buffers.add(y, tile.tokens, gated)
+            pairs = zip(kept, linear, strict=False)
             return y, *(buffers.put(stack, tile.start, part) for stack, part in pairs)
 
-        buffers, shape = self.buffers, [self._most[1], down.kernel.shape[1]]
-        kept = [buffers.zeros(shape, x.dtype) for _ in ups if self.keeps]
+        buffers, shape = self.buffers, [self._upper_bounds[1], down.kernel.shape[1]]
+        kept = [buffers.zeros(shape, x.dtype) for _ in ups if self.saves]
         y = buffers.zeros([self.tokens + 1, x.shape[-1]])
         y, *kept = self.loop(tiles, iteration, y, *kept)
         return tf.reshape(y[:-1], x.shape), *kept
@@ -182,8 +177,8 @@ class TileKernel(TilePlan):
     ) -> Tensors:
         """Float32 gradients of `x`, of the `gates`, and of each of the projections' parts that
         `trains`. No other part's is ever formed."""
-        rows, drows, stacks = _rows(x), _rows(dy), list(map(self._by_expert, projections))
-        padded_gates = _with_spare(gates)
+        rows, drows, stacks = as_rows(x), as_rows(dy), list(map(self._by_expert, projections))
+        padded_gates = _padded_gates(gates)
 
         def trained(projections: Sequence[Projection]) -> list[Projection]:
             pairs = zip(parts_of(projections), trains, strict=True)
@@ -191,10 +186,10 @@ class TileKernel(TilePlan):
 
         def iteration(tile: Tile, dx: tf.Tensor, dgates: tf.Tensor, *sums: tf.Tensor) -> Tensors:
             given, doutputs = (tf.gather(source, tile.sources) for source in (rows, drows))
-            ups = [self._own(tile, up) for up in stacks[1:]]
+            ups = [self._for_tile(tile, up) for up in stacks[1:]]
             linear = [buffers.take(x, tile.start, given.shape[0]) for x in kept]
             linear = linear or [self._project(tile, given, up) for up in ups]
-            down = self._own(tile, stacks[0])
+            down = self._for_tile(tile, stacks[0])
             dhidden, dlow = self._project_back(tile, doutputs, down)
             own_gates = tf.gather(padded_gates, tile.choices)
             hidden, dgate, *dlinear = _through_gates(self.activation, dhidden, own_gates, *linear)
@@ -210,7 +205,7 @@ class TileKernel(TilePlan):
             return dx, dgates, *parts_of(totals)
 
         buffers = self.buffers
-        shapes = [[self.tokens + 1, x.shape[-1]], [self.tokens * self.each + 1]]
+        shapes = [[self.tokens + 1, x.shape[-1]], [self.tokens * self.top_k + 1]]
         shapes += [stack.shape for stack in parts_of(trained(stacks))]
         dx, dgates, *sums = self.loop(tiles, iteration, *map(buffers.zeros, shapes))
         grads, inputs = (dx[:-1], dgates[:-1], *sums), (x, gates, *parts_of(trained(projections)))
@@ -229,27 +224,27 @@ class GroupedKernel(TileKernel):
     custom_call: Callable[..., list[tf.Tensor]]
 
     @property
-    def _most_rows(self) -> int:
-        return self.tokens * min(self.each, self.held)
+    def _max_rows(self) -> int:
+        return self.tokens * min(self.top_k, self.num_local)
 
     @property
     def sizes(self) -> list[int]:
         least = self.tile_rows[0]
-        return [min(self._most_rows, math.ceil(_HEADROOM * self._usual_rows / least) * least)]
+        return [min(self._max_rows, math.ceil(_HEADROOM * self._expected_rows / least) * least)]
 
     @property
-    def _most(self) -> tuple[int, int]:
-        tiles = math.ceil(self._most_rows / self.sizes[0])
+    def _upper_bounds(self) -> tuple[int, int]:
+        tiles = math.ceil(self._max_rows / self.sizes[0])
         return tiles, tiles * self.sizes[0]
 
     def sort(self, experts: tf.Tensor) -> Tiles:
         """The experts' rows follow each other without gaps, and may cross into the next tile."""
-        (tiles, most), (size,) = self._most, self.sizes
+        (tiles, most), (size,) = self._upper_bounds, self.sizes
         bounds = tf.pad(
-            tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(experts), experts, self.held)),
+            tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(experts), experts, self.num_local)),
             [[1, 0]],
         )
-        rows = tf.gather(bounds, tf.maximum(experts, 0)) + places_in_line(experts)
+        rows = tf.gather(bounds, tf.maximum(experts, 0)) + queue_positions(experts)
         choices = tf.math.unsorted_segment_sum(
             tf.range(experts.shape[0]) + 1, tf.where(experts >= 0, rows, -1), most
         )
@@ -258,7 +253,7 @@ class GroupedKernel(TileKernel):
         return Tiles(used, within[:, 1:] - within[:, :-1], tf.reshape(choices - 1, [tiles, size]))
 
     def _repeat(self, tiles: Tiles, body: Callable[..., tuple], state: tuple) -> tuple:
-        if self.held < self.experts:
+        if self.num_local < self.experts:
             return super()._repeat(tiles, body, state)
         return body(self.sizes[0], tf.constant(0), tf.constant(0), state[2])
 
@@ -278,10 +273,11 @@ class GroupedKernel(TileKernel):
 
     def _grouped(self, tile: Tile, x: tf.Tensor, y: tf.Tensor, result: tf.TensorSpec) -> tf.Tensor:
         widths = x.shape[1], result.shape[-1]
-        product = GroupedProduct(x.dtype.name, x.shape[0], self.held, *widths, y.shape.rank == 2)
-        return self.custom_call("grouped_product", [x, y, tile.expert], [result], product=product)[
-            0
-        ]
+        product = GroupedProduct(
+            x.dtype.name, x.shape[0], self.num_local, *widths, y.shape.rank == 2
+        )
+        operands = [x, y, tile.expert]
+        return self.custom_call("grouped_product", operands, [result], product=product)[0]
 
     def _product(
         self, tile: Tile, x: tf.Tensor, weights: tf.Tensor, transposed: bool = False

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.activation import Activation, activated, activation_gradients
-from meshformer.ops.base import Devices, Dims, LaidOut, Op, like, to_float32
+from meshformer.ops.base import Devices, Dims, LaidOut, Op, as_rows, like, to_float32
 from meshformer.ops.capabilities import Index
 from meshformer.ops.fusion import fused
-from meshformer.ops.routing import Groups, local_experts, places_in_line
+from meshformer.ops.routing import Groups, local_experts, queue_positions
 
 
 @fused
@@ -31,10 +31,6 @@ def _weighted_rows(rows: tf.Tensor, sources: tf.Tensor, weights: tf.Tensor) -> t
 @fused
 def _products(rows: tf.Tensor, slots: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(to_float32(tf.gather(rows, slots)) * to_float32(dy)[:, None], -1)
-
-
-def _rows(x: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(x, [-1, x.shape[-1]])
 
 
 class ExpertAssignment(NamedTuple):
@@ -56,30 +52,30 @@ class _Exchange:
     def __init__(self, on: Devices, tokens: Dims, experts: Dims, groups: Groups) -> None:
         self._on, self._experts = on, experts
         self._shape = [on.size(dim) for dim in tokens]
-        self._travelling = [dim for dim in experts if on.axis(dim) in on.axes(tokens)]
+        self._exchanged = [dim for dim in experts if on.axis(dim) in on.axes(tokens)]
         # The dimensions to all-reduce over: for a token's result, and for a weight's gradient.
-        self.over_experts = [dim for dim in experts if dim not in self._travelling]
+        self.over_experts = [dim for dim in experts if dim not in self._exchanged]
         self.over_tokens = [dim for dim in tokens if on.axis(dim) not in on.axes(experts)]
-        self._slots_each = groups.slots(on, tokens)
+        self._slots_per_expert = groups.slots(on, tokens)
 
     def assign(self, choices: LaidOut) -> None:
-        offsets = [0 if dim in self._travelling else self._on.offset(dim) for dim in self._experts]
+        offsets = [0 if dim in self._exchanged else self._on.offset(dim) for dim in self._experts]
         self.assignment = self._on.map(self._assign, choices, *offsets)
 
     def _assign(self, choices: tf.Tensor, *offsets: Index) -> ExpertAssignment:
-        sizes = [d.size if d in self._travelling else self._on.size(d) for d in self._experts]
+        sizes = [d.size if d in self._exchanged else self._on.size(d) for d in self._experts]
         number = local_experts(choices, self._experts, sizes, offsets)
-        assigned, slots = number >= 0, number * self._slots_each + places_in_line(number)
+        assigned, slots = number >= 0, number * self._slots_per_expert + queue_positions(number)
         sources = tf.math.unsorted_segment_sum(
             tf.range(number.shape[0]) + 1,
             tf.where(assigned, slots, -1),
-            math.prod(sizes) * self._slots_each,
+            math.prod(sizes) * self._slots_per_expert,
         )
         by_token = [math.prod(self._shape), -1]
         return ExpertAssignment(
             tf.reshape(tf.where(assigned, slots, 0), by_token),
             tf.reshape(to_float32(assigned), by_token),
-            tf.reshape(sources - 1, [*sizes, self._slots_each]),
+            tf.reshape(sources - 1, [*sizes, self._slots_per_expert]),
         )
 
     def send(self, x: LaidOut, gates: LaidOut = None) -> LaidOut:
@@ -90,18 +86,18 @@ class _Exchange:
             choices = tf.maximum(sources, 0)
             tokens = choices // slots.shape[1]
             if gates is None:
-                return tf.gather(_rows(x), tokens)
+                return tf.gather(as_rows(x), tokens)
             weights = tf.gather(tf.reshape(gates, [-1]), choices) * to_float32(sources >= 0)
-            return _weighted_rows(_rows(x), tokens, weights)
+            return _weighted_rows(as_rows(x), tokens, weights)
 
         buffer = self._on.map(fill, x, gates, *self.assignment)
-        for dim in self._travelling:
+        for dim in self._exchanged:
             axes = self._experts.index(dim), len(self._experts)
             buffer = self._on.impl.alltoall(buffer, self._on.axis(dim), *axes)
         return buffer
 
-    def bring_back(self, buffer: LaidOut) -> LaidOut:
-        for dim in reversed(self._travelling):
+    def send_back(self, buffer: LaidOut) -> LaidOut:
+        for dim in reversed(self._exchanged):
             axes = len(self._experts), self._experts.index(dim)
             buffer = self._on.impl.alltoall(buffer, self._on.axis(dim), *axes)
         return buffer
@@ -114,19 +110,19 @@ class _Exchange:
         ) -> tf.Tensor:
             slots, assigned, _ = assignment
             weights = assigned if gates is None else assigned * tf.reshape(gates, assigned.shape)
-            return tf.reshape(_weighted_sum(_rows(buffer), slots, weights), [*self._shape, -1])
+            return tf.reshape(_weighted_sum(as_rows(buffer), slots, weights), [*self._shape, -1])
 
         return self._on.map(combine, buffer, gates, *self.assignment)
 
     def gate_gradients(self, buffer: LaidOut, dy: LaidOut, shape: list[int]) -> LaidOut:
         def gradients(buffer: tf.Tensor, dy: tf.Tensor, *assignment: tf.Tensor) -> tf.Tensor:
             slots, assigned, _ = assignment
-            return tf.reshape(_products(_rows(buffer), slots, _rows(dy)) * assigned, shape)
+            return tf.reshape(_products(as_rows(buffer), slots, as_rows(dy)) * assigned, shape)
 
         return self._on.map(gradients, buffer, dy, *self.assignment)
 
 
-class _Tape(NamedTuple):
+class _SavedTensors(NamedTuple):
     """What the gradient needs of the forward pass."""
 
     assignment: tuple[LaidOut, ...]
@@ -162,11 +158,11 @@ class _Experts(Op):
         inputs = exchange.send(x)
         linear = [on.summed(on.map(tf.matmul, inputs, up), [self.d_model]) for up in ups]
         hidden = on.map(activated, self.activation, *linear)
-        outputs = exchange.bring_back(on.map(tf.matmul, hidden, down))
+        outputs = exchange.send_back(on.map(tf.matmul, hidden, down))
         y = on.summed(exchange.combine(outputs, gates), [self.hidden, *exchange.over_experts])
         lowering.set_tensor_lowering(self.output, y)
-        tape = _Tape(exchange.assignment, inputs, linear, hidden, outputs)
-        lowering.tensors[self.outputs[1]] = tape
+        saved = _SavedTensors(exchange.assignment, inputs, linear, hidden, outputs)
+        lowering.tensors[self.outputs[1]] = saved
 
 
 class _ExpertsGradient(Op):
@@ -177,10 +173,16 @@ class _ExpertsGradient(Op):
         self._forward = forward
 
     def compute(
-        self, on: Devices, dy: LaidOut, tape: _Tape, gates: LaidOut, down: LaidOut, *ups: LaidOut
+        self,
+        on: Devices,
+        dy: LaidOut,
+        saved: _SavedTensors,
+        gates: LaidOut,
+        down: LaidOut,
+        *ups: LaidOut,
     ) -> LaidOut:
         exchange, forward = self._forward.exchange(on), self._forward
-        exchange.assignment = tape.assignment
+        exchange.assignment = saved.assignment
 
         def kernel_gradient(x: LaidOut, dy: LaidOut) -> LaidOut:
             gradient = on.map(lambda x, dy: tf.matmul(x, dy, transpose_a=True), x, dy)
@@ -191,17 +193,17 @@ class _ExpertsGradient(Op):
 
         doutputs = exchange.send(dy, gates)
         dhidden = on.summed(input_gradient(doutputs, down), [forward.d_model])
-        dlinear = on.map(activation_gradients, forward.activation, dhidden, *tape.linear)
+        dlinear = on.map(activation_gradients, forward.activation, dhidden, *saved.linear)
         dinputs = on.map(lambda *parts: tf.add_n(parts), *map(input_gradient, dlinear, ups))
         dgates = exchange.gate_gradients(
-            tape.outputs, dy, on.impl.slice_shape(self.outputs[1].shape)
+            saved.outputs, dy, on.impl.slice_shape(self.outputs[1].shape)
         )
         partial = [forward.hidden, *exchange.over_experts]
         return (
-            on.summed(exchange.combine(exchange.bring_back(dinputs)), partial),
+            on.summed(exchange.combine(exchange.send_back(dinputs)), partial),
             on.summed(dgates, [*partial, forward.d_model]),
-            kernel_gradient(tape.hidden, doutputs),
-            *(kernel_gradient(tape.inputs, part) for part in dlinear),
+            kernel_gradient(saved.hidden, doutputs),
+            *(kernel_gradient(saved.inputs, part) for part in dlinear),
         )
 
 

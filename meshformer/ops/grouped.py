@@ -73,24 +73,24 @@ class _Grouped(Op):
         inputs = [choices, x, gates, *parts_of(projections)]
         super().__init__("experts", inputs, [like(x), ([*self.tokens, self.hidden], x.dtype)])
         self.projections, self._activation = projections, activation
-        self._reader: Op | None = None
+        self._gradient_op: Op | None = None
 
     def backward(self, dy: mtf.Tensor, _: None) -> list[mtf.Tensor | None]:
-        self._reader = gradient = _GroupedGradient(dy, self)
+        self._gradient_op = gradient = _GroupedGradient(dy, self)
         grads = iter(gradient.outputs)
         return [next(grads) if wanted else None for wanted in (False, True, True, *gradient.trains)]
 
     def kernel(self, on: Devices) -> TileKernel:
         gathered, experts = _Resharding(on, self).gathered, mtf.Shape(self.experts).size
         tokens = math.prod(dim.size if dim in gathered else on.size(dim) for dim in self.tokens)
-        each = self.inputs[0].size // mtf.Shape(self.tokens).size
-        held, rows = math.prod(map(on.size, self.experts)), on.target.tiling.expert_rows
+        top_k = self.inputs[0].size // mtf.Shape(self.tokens).size
+        num_local, rows = math.prod(map(on.size, self.experts)), on.target.tiling.expert_rows
         # Under recomputation the gradient reads the tape of a copy of this operation.
-        is_read = self._reader is not None and self._reader.inputs[1].operation is self
+        is_read = self._gradient_op is not None and self._gradient_op.inputs[1].operation is self
         # Split experts keep no products: memory for the worst case would grow with the mesh.
-        keeps = is_read and held == experts
+        saves = is_read and num_local == experts
         buffers = Buffers() if on.target.mesh_impl == "xla" else InPlaceBuffers()
-        settings = tokens, each, experts, held, rows, buffers, self._activation, keeps
+        settings = tokens, top_k, experts, num_local, rows, buffers, self._activation, saves
         if on.target.has_grouped_products:
             return GroupedKernel(*settings, on.impl.custom_call)
         return TileKernel(*settings)
@@ -124,16 +124,17 @@ class _GroupedGradient(Op):
         super().__init__("experts_gradient", inputs, [like(tensor) for tensor in wanted])
         self._forward = forward
 
-    def compute(self, on: Devices, dy: LaidOut, tape: list[LaidOut], *inputs: LaidOut) -> LaidOut:
+    def compute(self, on: Devices, dy: LaidOut, saved: list[LaidOut], *inputs: LaidOut) -> LaidOut:
         resharding, kernel = _Resharding(on, self._forward), self._forward.kernel(on)
 
         def backward(*xs: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            tiles, kept, (dy, x, gates, *parts) = Tiles(*xs[:3]), xs[3 : len(tape)], xs[len(tape) :]
+            tiles, kept = Tiles(*xs[:3]), xs[3 : len(saved)]
+            dy, x, gates, *parts = xs[len(saved) :]
             projections = with_parts(self._forward.projections, parts)
             return kernel.backward(tiles, kept, dy, x, gates, projections, self.trains)
 
         gathered = map(resharding.gather, [dy, *inputs], [self.inputs[0], *self.inputs[2:]])
-        grads = on.map(backward, *tape, *gathered)
+        grads = on.map(backward, *saved, *gathered)
         return tuple(map(resharding.scatter, grads, self.outputs))
 
 

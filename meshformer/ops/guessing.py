@@ -19,14 +19,14 @@ def _proposed(
         index = tf.clip_by_value(index, 0, history.shape[-1] - 1)
         return tf.gather(history, index, batch_dims=rank)
 
-    ids, is_there = at(position), offsets < remaining
+    ids, is_used = at(position), offsets < remaining
     if width > 1:
         before = tf.concat([tf.fill(position.shape, -1), history[..., :-1]], -1)
         matches = tf.equal(history, ids) & tf.equal(before, at(position - 1)) & (places < position)
         latest = tf.reduce_max(tf.where(matches, places, -1), -1, keepdims=True)
         ids = tf.where(offsets > 0, at(latest + offsets), ids)
-        is_there &= tf.equal(offsets, 0) | ((latest >= 0) & (latest + offsets <= position))
-    return ids, tf.where(is_there, position + offsets, -1)
+        is_used &= tf.equal(offsets, 0) | ((latest >= 0) & (latest + offsets <= position))
+    return ids, tf.where(is_used, position + offsets, -1)
 
 
 class _Propose(Op):
@@ -52,8 +52,8 @@ def _accepted(
     ids: tf.Tensor, positions: tf.Tensor, chosen: tf.Tensor, ends: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     is_end = tf.reduce_any(tf.equal(chosen[..., None], ends[..., None, :]), -1)
-    goes_on = tf.equal(chosen[..., :-1], ids[..., 1:]) & ~is_end[..., :-1]
-    is_right = (positions >= 0) & tf.concat([tf.ones_like(is_end[..., :1]), goes_on], -1)
+    continues = tf.equal(chosen[..., :-1], ids[..., 1:]) & ~is_end[..., :-1]
+    is_right = (positions >= 0) & tf.concat([tf.ones_like(is_end[..., :1]), continues], -1)
     counts = tf.equal(tf.cumsum(tf.cast(~is_right, tf.int32), -1), 0)
     return tf.reduce_sum(tf.cast(counts, tf.int32), -1), tf.reduce_any(counts & is_end, -1)
 

@@ -64,7 +64,9 @@ def halves(x: mtf.Tensor, half: mtf.Dimension) -> list[mtf.Tensor]:
 def _sources(on: Devices, heads: mtf.Dimension, memory_heads: mtf.Dimension) -> LaidOut:
     """For each of a device's heads, which of that device's memory heads serves it."""
     if on.axis(memory_heads) not in (None, on.axis(heads)):
-        raise ValueError("memory_heads can be split only over the axis that splits heads")
+        raise ValueError(
+            "the layout may split memory_heads only over the mesh axis that splits heads."
+        )
     group = heads.size // memory_heads.size
     return on.map(lambda i, first: i // group - first, on.indices(heads), on.offset(memory_heads))
 

@@ -69,7 +69,7 @@ def _add_product(total: tf.Tensor | None, dlogits: tf.Tensor, x: tf.Tensor | Non
     return product if total is None else total + product
 
 
-def _raise_scale(scale: tf.Tensor | None, dlogits: tf.Tensor, _: object) -> tf.Tensor:
+def _running_scale(scale: tf.Tensor | None, dlogits: tf.Tensor, _: object) -> tf.Tensor:
     """The scale of each column of the `dlogits` of all chunks so far."""
     own = sums.slice_scale(dlogits, [0])
     return own if scale is None else tf.maximum(scale, own)
@@ -101,7 +101,7 @@ class ChunkedLoss(Op):
         self.cap, self.temperature, self._row_types = cap, temperature, row_types
         self._gradients: dict[int, mtf.Tensor] = {}
 
-    def of_chunk(
+    def chunk_loss(
         self, on: Devices, chunk: Chunk, with_gradient: bool, *others: LaidOut
     ) -> tuple[LaidOut, list[LaidOut], LaidOut | None]:
         """Each row's loss, the further outputs, and the total's gradient for the logits."""
@@ -126,7 +126,7 @@ class ChunkedLoss(Op):
 
     def backward(self, dy: mtf.Tensor, *_: None) -> list[mtf.Tensor | None]:
         pairs = zip(self.gradients_of_total(), self.arguments, strict=False)
-        grads = [grad and scale_gradient(grad, dy, x.dtype) for grad, x in pairs]
+        grads = [None if grad is None else scale_gradient(grad, dy, x.dtype) for grad, x in pairs]
         return grads + [None] * (len(self.arguments) - len(grads))
 
     def compute(
@@ -155,30 +155,30 @@ class ChunkedLoss(Op):
         dtype = self.inputs[0].dtype
         ids, table = on.indices(vocab), on.map(tf.cast, table, dtype)
 
-        def run(piece: LaidOut, wanted: LaidOut, weight: LaidOut) -> tuple[LaidOut, ...]:
+        def run(piece: LaidOut, target: LaidOut, weight: LaidOut) -> tuple[LaidOut, ...]:
             """`of_chunk` for some rows of `x`, with the gradient from before any cap."""
             capped = chunk_logits(on, piece, table, bias, self.cap, depth)
-            chunk = Chunk(self._cooled(on, capped), wanted, weight, ids)
-            loss, by_row, dlogits = self.of_chunk(on, chunk, bool(self._gradients), *others)
+            chunk = Chunk(self._tempered(on, capped), target, weight, ids)
+            loss, by_row, dlogits = self.chunk_loss(on, chunk, bool(self._gradients), *others)
             if dlogits is None:
                 return loss, by_row, None
-            dlogits = self._cooled(on, dlogits)
+            dlogits = self._tempered(on, dlogits)
             if self.cap:
                 dlogits = on.map(_before_cap, dlogits, capped, self.cap)
             return loss, by_row, dlogits
 
         # In exact mode this pass only finds the grid of the weights' gradients.
-        add = _raise_scale if on.target.exact else _add_product
+        add = _running_scale if on.target.exact else _add_product
         losses, further, dxs, totals = list[LaidOut](), [], list[LaidOut](), dict[int, LaidOut]()
         chunks = list(zip(*(on.map(split, rows) for rows in (x, targets, weights)), strict=True))
-        for piece, wanted, weight in chunks:
+        for piece, target, weight in chunks:
             if dxs:
                 earlier = [losses[-1], dxs[-1], *totals.values()]
-                losses[-1], dxs[-1], *passed, piece, wanted = on.after(earlier, piece, wanted)
+                losses[-1], dxs[-1], *passed, piece, target = on.after(earlier, piece, target)
                 totals = dict(zip(totals, passed, strict=True))
             elif losses:
-                losses[-1], piece, wanted = on.after(losses[-1:], piece, wanted)
-            loss, by_row, dlogits = run(piece, wanted, weight)
+                losses[-1], piece, target = on.after(losses[-1:], piece, target)
+            loss, by_row, dlogits = run(piece, target, weight)
             losses.append(loss)
             further.append(by_row)
             if self._gradients:
@@ -201,7 +201,7 @@ class ChunkedLoss(Op):
             return *results, *self._exact_gradients(on, x, chunks, run, totals)
         return *results, *(on.pending(total, over_rows) for total in totals.values())
 
-    def _cooled(self, on: Devices, x: LaidOut) -> LaidOut:
+    def _tempered(self, on: Devices, x: LaidOut) -> LaidOut:
         if self.temperature == 1:
             return x
         return on.map(lambda x: tf.cast(to_float32(x) / self.temperature, x.dtype), x)
@@ -235,10 +235,10 @@ class ChunkedLoss(Op):
             with tf.name_scope(ON_GRID):
                 return tuple(_product(x, piece if n == 1 else None) for n in scales for x in parts)
 
-        for piece, wanted, weight in chunks:
+        for piece, target, weight in chunks:
             if len(chunks) > 1:
-                scale, *totals, piece, wanted = on.after([scale, *totals], piece, wanted)
-            parts = on.map(products, run(piece, wanted, weight)[2], scale, piece, x_scale)
+                scale, *totals, piece, target = on.after([scale, *totals], piece, target)
+            parts = on.map(products, run(piece, target, weight)[2], scale, piece, x_scale)
             totals = [on.map(tf.add, *pair) for pair in zip(totals, parts, strict=True)]
         totals = [sums.across(on, total, over) for total in totals]
         return [

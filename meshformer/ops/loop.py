@@ -166,7 +166,8 @@ def carried_inputs(graph: mtf.Graph, weights: Sequence[mtf.Tensor]) -> list[mtf.
             first = op.inputs[0]
         if op.has_gradient and not reached.isdisjoint(op.inputs):
             reached.update(op.outputs)
-            inputs += [first] if isinstance(op, End) else []
+            if isinstance(op, End):
+                inputs.append(first)
     return inputs
 
 
@@ -218,17 +219,17 @@ class LayerLoop:
 
     def _check(self, op: mtf.Operation) -> None:
         is_tied = isinstance(op, mtf.Variable) and len(set(self.blocks.names(op.name))) == 1
-        if is_tied or isinstance(op, mtf.RandomOperation):
-            what = "a variable outside its own scope" if is_tied else "one draw for every depth"
-            remedy = "Take @mf.layers.repeatable off that layer, or set scan_layers=false."
-            raise MeshformerError(
-                f"{op.name} is {what}, so its layer cannot run in a loop. "
-                + (
-                    f"Remove the layout's rule for {LAYERS_DIM}."
-                    if self.blocks.stages > 1
-                    else remedy
-                )
-            )
+        if is_tied:
+            cause = "is a variable outside its own layer's scope"
+        elif isinstance(op, mtf.RandomOperation):
+            cause = "would draw the same random numbers in every layer"
+        else:
+            return
+        if self.blocks.stages > 1:
+            remedy = f"Remove the layout's rule for {LAYERS_DIM}."
+        else:
+            remedy = "Remove @mf.layers.repeatable from that layer, or set scan_layers=false."
+        raise MeshformerError(f"{op.name} {cause}, so its layer cannot run in a loop. {remedy}")
 
     def _check_reuse(self, inside: list[mtf.Operation]) -> None:
         """A loop gets an earlier loop's weights iteration by iteration, so the two must match."""
@@ -253,7 +254,8 @@ class LayerLoop:
         """`x = body(x)` for each block. Each variable that `body` makes is one for each block."""
         state = graph_state(self._mesh.graph)
         state.loop = self
-        dims = x.shape.dims[bool(self.blocks.stages > 1 and microbatch_of(x)) :]
+        has_microbatches = self.blocks.stages > 1 and microbatch_of(x) is not None
+        dims = x.shape.dims[1:] if has_microbatches else x.shape.dims
         end = End(body(Begin(x, self.blocks, dims).output), self.blocks, x.shape.dims)
         state.loop = None
         inside = self._operations[self._start :]

@@ -26,7 +26,7 @@ def _masked(logits: tf.Tensor, ids: tf.Tensor, settings: _Settings) -> tf.Tensor
     return tf.where(ids < settings.vocab_size, logits, MASKED) if settings.padded else logits
 
 
-def _wanted(logits: tf.Tensor, targets: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+def _target_logits(logits: tf.Tensor, targets: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
     """Each target's logit, or zero where another device holds it."""
     column = targets - ids[0]
     held = tf.clip_by_value(column, 0, logits.shape[1] - 1)
@@ -40,14 +40,14 @@ def _statistics(
     """exp(logit - largest), and by row: the largest, the sum of those, the wanted logit (smoothed)
     and the best id. All are of this device's part of the vocabulary."""
     logits = to_float32(logits)
-    wanted, real = _wanted(logits, targets, ids), ids < settings.vocab_size
+    target, real = _target_logits(logits, targets, ids), ids < settings.vocab_size
     if settings.smoothing:
         total = tf.reduce_sum(tf.where(real, logits, 0.0) if settings.padded else logits, 1)
-        wanted += settings.smoothing * (total / settings.vocab_size - wanted)
+        target += settings.smoothing * (total / settings.vocab_size - target)
     logits = _masked(logits, ids, settings)
     largest = tf.reduce_max(logits, 1)
     exponentials = tf.exp(logits - largest[:, None])
-    rows = [largest, tf.reduce_sum(exponentials, 1), wanted]
+    rows = [largest, tf.reduce_sum(exponentials, 1), target]
     if settings.with_accuracy:
         # Exact, since ids are below 2^24.
         rows.append(to_float32(tf.argmax(logits, 1, tf.int32) + ids[0]))
@@ -59,15 +59,15 @@ def _exact_statistics(
 ) -> tuple[LaidOut, LaidOut]:
     """`_statistics` of the whole vocabulary, which lies along the mesh axes `over`."""
     logits, targets, _, ids = chunk
-    wanted = sums.selected(on, on.map(_wanted, logits, targets, ids), over)
+    target = sums.selected(on, on.map(_target_logits, logits, targets, ids), over)
     if smoothing := settings.smoothing:
         real = on.map(lambda x, ids: tf.where(ids < settings.vocab_size, x, 0.0), logits, ids)
         mean = on.map(tf.divide, sums.reduce(on, real, [1], over), settings.vocab_size)
-        wanted = on.map(lambda x, mean: x + smoothing * (mean - x), wanted, mean)
+        target = on.map(lambda x, mean: x + smoothing * (mean - x), target, mean)
     logits = on.map(_masked, logits, ids, settings)
     largest = on.impl.allreduce(on.map(tf.reduce_max, logits, 1), over, "MAX")
     exponentials = on.map(lambda x, largest: tf.exp(x - largest[:, None]), logits, largest)
-    rows = [largest, sums.reduce(on, exponentials, [1], over), wanted]
+    rows = [largest, sums.reduce(on, exponentials, [1], over), target]
 
     def first_best(logits: tf.Tensor, largest: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         is_best = tf.equal(logits, largest[:, None])
@@ -81,10 +81,10 @@ def _exact_statistics(
 @fused
 def _combine(parts: tf.Tensor, settings: _Settings) -> tuple[tf.Tensor, ...]:
     """Statistics [devices, kind, rows] to the log partition function, the loss and the best id."""
-    largest, sums, wanted, *best = tf.unstack(parts, axis=1)
+    largest, sums, target, *best = tf.unstack(parts, axis=1)
     top = tf.reduce_max(largest, 0)
     log_z = top + tf.math.log(tf.reduce_sum(sums * tf.exp(largest - top), 0))
-    loss = log_z - tf.reduce_sum(wanted, 0)
+    loss = log_z - tf.reduce_sum(target, 0)
     if settings.z_loss:
         loss += settings.z_loss * tf.square(log_z)
     if best:
@@ -110,11 +110,11 @@ def _logits_gradient(
     else:
         exponentials = tf.exp(_masked(to_float32(logits), ids, settings) - log_z[:, None])
     weights = weights[:, None]
-    wanted = tf.where(tf.equal(ids, targets[:, None]), (1 - settings.smoothing) * weights, 0.0)
+    target = tf.where(tf.equal(ids, targets[:, None]), (1 - settings.smoothing) * weights, 0.0)
     if settings.smoothing:
         share = settings.smoothing / settings.vocab_size
-        wanted += weights * tf.where(ids < settings.vocab_size, share, 0.0)
-    return tf.cast(exponentials * factor[:, None] - wanted, dtype)
+        target += weights * tf.where(ids < settings.vocab_size, share, 0.0)
+    return tf.cast(exponentials * factor[:, None] - target, dtype)
 
 
 class _SoftmaxLoss(ChunkedLoss):
@@ -128,13 +128,15 @@ class _SoftmaxLoss(ChunkedLoss):
         weights: mtf.Tensor,
         settings: _Settings,
     ) -> None:
-        row_types = [tf.int32] * settings.with_accuracy + [tf.float32] * settings.with_row_losses
+        row_types = [tf.int32] if settings.with_accuracy else []
+        if settings.with_row_losses:
+            row_types.append(tf.float32)
         super().__init__(
             "softmax_loss", factors, cap, targets, weights, (), row_types, settings.temperature
         )
         self._settings = settings
 
-    def of_chunk(
+    def chunk_loss(
         self, on: Devices, chunk: Chunk, with_gradient: bool, *_: LaidOut
     ) -> tuple[LaidOut, list[LaidOut], LaidOut | None]:
         (logits, targets, weights, ids), settings = chunk, self._settings
@@ -146,7 +148,7 @@ class _SoftmaxLoss(ChunkedLoss):
             exponentials, own = on.map(_statistics, logits, targets, ids, settings)
             parts = on.stacked(own, vocab)
         log_z, loss, *best = on.map(_combine, parts, settings)
-        by_row = best + [loss] * settings.with_row_losses
+        by_row = [*best, loss] if settings.with_row_losses else best
         if not with_gradient:
             return loss, by_row, None
         # On an accelerator, recomputing the exponentials is cheaper than storing them.
@@ -171,7 +173,7 @@ class _RowLosses(_SoftmaxLoss):
             return [mtf.multiply(dx, scales, output_shape=x.shape)]
         weighted = _SoftmaxLoss((x, table, bias), self.cap, targets, weights, self._settings)
         pairs = zip(weighted.gradients_of_total(), self.arguments, strict=False)
-        return [grad and cast(grad, factor.dtype) for grad, factor in pairs]
+        return [None if grad is None else cast(grad, factor.dtype) for grad, factor in pairs]
 
 
 def softmax_loss(

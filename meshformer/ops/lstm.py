@@ -105,7 +105,7 @@ def _kernel_gradient(h: tf.Tensor, dz: tf.Tensor) -> tf.Tensor:
 
 
 class _Recurrence(Op):
-    why_whole = "Each position of an LSTM waits for all of the state of the one before it. "
+    why_whole = "Each position of an LSTM needs the whole state of the previous position. "
 
     def __init__(self, z: mtf.Tensor, kernel: mtf.Tensor, *others: mtf.Tensor | None) -> None:
         *batch, length, _, units = z.shape.dims

@@ -28,7 +28,7 @@ class QuantizedWeight(mtf.Variable):
         if self.transposed and partition.axes[0]:
             raise MeshformerError(
                 f"storage_layout splits {dims[0].name}, which {self.name} needs whole under "
-                "frozen_dtype=nf4. Store by another dimension, such as d_model."
+                "frozen_dtype=nf4. Split another dimension in storage_layout, such as d_model."
             )
         inputs, outputs = matrix_of(self) or (dims[-2:-1], dims[-1:])
         return nf4.Matrices(
@@ -40,11 +40,11 @@ class QuantizedWeight(mtf.Variable):
         held = on.variable(self)
         words = held.read()
         if self.inputs and on.target.mesh_impl == "xla":
-            words = _once_computed(on, lowering.tensors[self.inputs[0]], words)
+            words = _depending_on(on, lowering.tensors[self.inputs[0]], words)
         lowering.set_tensor_lowering(self.value, held.decoded(held.gathered(words)))
 
 
-def _once_computed(on: Devices, x: LaidOut, words: LaidOut) -> LaidOut:
+def _depending_on(on: Devices, x: LaidOut, words: LaidOut) -> LaidOut:
     """The same words, which XLA believes to depend on `x`.
 
     XLA drops from a barrier whatever is not read after it. So the words are made to read an element
@@ -89,7 +89,7 @@ def delay_reads(graph: mtf.Graph) -> None:
     operations = graph.operations
     times = {op: time for time, op in enumerate(operations)}
 
-    def first_partner(weight: QuantizedWeight) -> list[mtf.Tensor]:
+    def first_activation(weight: QuantizedWeight) -> list[mtf.Tensor]:
         """The first computed tensor from before the weight that is combined with its value."""
         start, reached = times[weight], {weight}
         for op in operations[start + 1 :]:
@@ -102,7 +102,7 @@ def delay_reads(graph: mtf.Graph) -> None:
 
     for op in operations:
         if isinstance(op, QuantizedWeight):
-            rewire(op, first_partner(op))
+            rewire(op, first_activation(op))
 
 
 def _fields(words: tf.Tensor, bits: int, count: int) -> tf.Tensor:

@@ -43,16 +43,16 @@ class Groups:
         return rows * max(int(np.minimum(size, self.capacity).sum()) for size in sizes)
 
 
-def places_in_line(lines: tf.Tensor, behind: tf.Tensor | int = 0) -> tf.Tensor:
+def queue_positions(queues: tf.Tensor, goes_last: tf.Tensor | int = 0) -> tf.Tensor:
     """How many entries of a vector come before each in the same line. Those `behind` go last."""
-    order, index = tf.argsort(2 * lines + behind, stable=True), tf.range(lines.shape[0])
+    order, index = tf.argsort(2 * queues + goes_last, stable=True), tf.range(queues.shape[0])
     # Not `tf.searchsorted`, for which XLA compares every entry with every other.
-    ordered = tf.gather(lines, order)
+    ordered = tf.gather(queues, order)
     begins = tf.pad(tf.cast(ordered[1:] > ordered[:-1], tf.int32), [[1, 0]])
-    line = tf.cumsum(begins)
-    starts = tf.math.unsorted_segment_sum(index * begins, line, lines.shape[0])
-    places = index - tf.gather(starts, line)
-    return tf.scatter_nd(order[:, None], places, lines.shape)
+    queue = tf.cumsum(begins)
+    starts = tf.math.unsorted_segment_sum(index * begins, queue, queues.shape[0])
+    places = index - tf.gather(starts, queue)
+    return tf.scatter_nd(order[:, None], places, queues.shape)
 
 
 def local_experts(
@@ -111,17 +111,17 @@ class _Admit(Op):
         # Turned so that all first choices come before any second one.
         choices = tf.transpose(tf.reshape(choices, [len(numbers), -1, shape[-1]]))
         real = tf.reshape(real, [-1]) * to_float32(choices >= 0)
-        lines = tf.where(choices >= 0, numbers * count + choices, -1)
-        places = places_in_line(
-            tf.reshape(lines, [-1]), tf.reshape(tf.cast(real < 1, tf.int32), [-1])
+        queues = tf.where(choices >= 0, numbers * count + choices, -1)
+        places = queue_positions(
+            tf.reshape(queues, [-1]), tf.reshape(tf.cast(real < 1, tf.int32), [-1])
         )
-        admitted = tf.where(tf.reshape(places, lines.shape) < self._groups.capacity, choices, -1)
+        admitted = tf.where(tf.reshape(places, queues.shape) < self._groups.capacity, choices, -1)
 
         is_real = tf.cast(real[0], tf.int32)
-        firsts = tf.math.unsorted_segment_sum(is_real, lines[0], (numbers[-1] + 1) * count)
+        firsts = tf.math.unsorted_segment_sum(is_real, queues[0], (numbers[-1] + 1) * count)
         firsts = tf.reshape(to_float32(firsts), [-1, width])
         shares = tf.math.divide_no_nan(firsts, tf.reduce_sum(firsts, -1, keepdims=True))
-        shares = tf.gather(shares, tf.transpose(tf.maximum(lines[0], 0) // width))
+        shares = tf.gather(shares, tf.transpose(tf.maximum(queues[0], 0) // width))
         shares *= tf.transpose(real[0])[..., None]
         return tf.reshape(tf.transpose(admitted), shape), tf.reshape(shares, [*shape[:-1], width])
 

@@ -34,7 +34,7 @@ def _penalized(logits: tf.Tensor, history: tf.Tensor, penalty: tf.Tensor) -> tf.
     return tf.tensor_scatter_nd_update(logits, tf.stack([rows, history], -1), lowered)
 
 
-def _best_that_hold(logits: tf.Tensor, weights: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+def _top_ids_reaching(logits: tf.Tensor, weights: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
     """The fewest of each row's best ids whose `weights` sum to `wanted`. Lower ids win ties.
 
     It finds the last one's logit bit by bit, since sorting a vocabulary takes many times as long.
@@ -46,11 +46,11 @@ def _best_that_hold(logits: tf.Tensor, weights: tf.Tensor, wanted: tf.Tensor) ->
     def weight_of(chosen: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.where(chosen, weights, zero), 1, True)
 
-    def raised(bit: tf.Tensor, least: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def try_bit(bit: tf.Tensor, least: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return bit // 2, tf.where(weight_of(keys >= least + bit) >= wanted, least + bit, least)
 
     start = tf.where(weight_of(keys >= 0) >= wanted, 0, tf.int32.min)
-    _, least = tf.while_loop(lambda bit, _: bit > 0, raised, (2**30, start), parallel_iterations=1)
+    _, least = tf.while_loop(lambda bit, _: bit > 0, try_bit, (2**30, start), parallel_iterations=1)
     is_tied = tf.equal(keys, least)
     before = weight_of(keys > least) + tf.cumsum(
         tf.where(is_tied, weights, zero), 1, exclusive=True
@@ -58,7 +58,7 @@ def _best_that_hold(logits: tf.Tensor, weights: tf.Tensor, wanted: tf.Tensor) ->
     return (keys > least) | (is_tied & (before < wanted))
 
 
-def _drawn(
+def _sample(
     logits: tf.Tensor,
     uniform: tf.Tensor,
     temperature: tf.Tensor,
@@ -78,7 +78,7 @@ def _drawn(
         return tf.cast(fraction * tf.cast(total, fraction.dtype), total.dtype)
 
     def within(weights: tf.Tensor, counted: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
-        return weights * tf.cast(_best_that_hold(logits, counted, wanted), weights.dtype)
+        return weights * tf.cast(_top_ids_reaching(logits, counted, wanted), weights.dtype)
 
     ones = tf.ones(logits.shape, tf.int32)
     among_k = tf.cond(top_k > 0, lambda: within(weights, ones, top_k), lambda: weights)
@@ -87,7 +87,7 @@ def _drawn(
     weights *= tf.cast(weights >= share(min_p, largest), weights.dtype)
     mass = tf.cumsum(weights, 1)
     is_past = (mass > share(uniform, mass[:, -1:])) & (weights > 0)
-    return tf.where(tf.reduce_any(is_past, 1), _first_largest(is_past), _first_largest(logits))
+    return tf.where(tf.reduce_any(is_past, 1), _argmax(is_past), _argmax(logits))
 
 
 def _log_probs(logits: tf.Tensor, ids: tf.Tensor, is_exact: bool) -> tf.Tensor:
@@ -97,7 +97,7 @@ def _log_probs(logits: tf.Tensor, ids: tf.Tensor, is_exact: bool) -> tf.Tensor:
     return tf.gather(tf.nn.log_softmax(logits), ids, batch_dims=1)
 
 
-def _first_largest(x: tf.Tensor) -> tf.Tensor:
+def _argmax(x: tf.Tensor) -> tf.Tensor:
     return tf.argmax(tf.cast(x, tf.float32), 1, tf.int32)
 
 
@@ -138,7 +138,7 @@ class _Choose(Op):
                 tf.cast(x, dtype) for x in (uniform, temperature, top_p, min_p)
             )
             if self._is_greedy:
-                ids = _first_largest(logits)
+                ids = _argmax(logits)
             else:
                 penalized = tf.cond(
                     tf.equal(penalty, 1),
@@ -147,16 +147,16 @@ class _Choose(Op):
                 )
                 ids = tf.cond(
                     temperature > 0,
-                    lambda: _drawn(penalized, uniform, temperature, top_k, top_p, min_p, exact),
-                    lambda: _first_largest(penalized),
+                    lambda: _sample(penalized, uniform, temperature, top_k, top_p, min_p, exact),
+                    lambda: _argmax(penalized),
                 )
             scores = tf.cond(
                 scored_at > 0,
                 lambda: _log_probs(logits / scored_at, ids, exact),
                 lambda: tf.zeros(ids.shape),
             )
-            is_sound = tf.math.is_finite(tf.gather(logits, ids, batch_dims=1))
-            scores = tf.where(is_sound, scores, math.nan)
+            is_finite = tf.math.is_finite(tf.gather(logits, ids, batch_dims=1))
+            scores = tf.where(is_finite, scores, math.nan)
             return tf.reshape(ids, shape), tf.reshape(scores, shape)
 
         return on.map(choose, logits, *rest)

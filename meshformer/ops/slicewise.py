@@ -31,8 +31,9 @@ class _Gradient(Op):
         ys = zip(tf.nest.flatten(self._function(*xs)), inputs[count:], strict=True)
         if any("Random" in op.type for op in graph.get_operations()[start:]):
             raise MeshformerError(
-                f"{self.name} would draw other random numbers than the forward pass did. Use "
-                "context.dropout, or give the operation a grad_function."
+                f"{self.name} runs the operation's function again, which would draw different "
+                "random numbers from those of the forward pass. Use context.dropout, or give the "
+                "operation a grad_function."
             )
         outputs, grads = zip(*((y, dy) for y, dy in ys if dy is not None), strict=True)
         found = tf.gradients(list(outputs), xs, list(grads))

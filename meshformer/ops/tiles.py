@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from meshformer.compat import expect_trips, tf, tf2xla
 from meshformer.ops.base import to_float32
-from meshformer.ops.routing import places_in_line
+from meshformer.ops.routing import queue_positions
 
 Tensors: TypeAlias = tuple[tf.Tensor, ...]
 
@@ -90,47 +90,45 @@ class TilePlan:
     """One device's work: `tokens` choose `each` of `experts`, and it holds `held` of those."""
 
     tokens: int
-    each: int
+    top_k: int
     experts: int
-    held: int
+    num_local: int
     tile_rows: tuple[int, int]
     buffers: Buffers
 
     @property
-    def _usual_rows(self) -> float:
+    def _expected_rows(self) -> float:
         """The rows of the experts here, if all experts have the same load."""
-        return self.tokens * self.each * self.held / self.experts
+        return self.tokens * self.top_k * self.num_local / self.experts
 
     @property
     def sizes(self) -> list[int]:
         """The rows of a tile, largest first. Each costs a pass over its expert's weights."""
-        share, (least, most) = self.tokens * self.each / self.experts, self.tile_rows
+        share, (least, most) = self.tokens * self.top_k / self.experts, self.tile_rows
         rows = min(most, max(share, min(least, 4 * share), 1))
         largest = min(self.tokens, 2 ** math.floor(math.log2(rows)))
         return [largest // part for part in (1, 2, 4) if part == 1 or largest // part >= least]
 
     @property
-    def _most(self) -> tuple[int, int]:
+    def _upper_bounds(self) -> tuple[int, int]:
         """The most tiles, and the most rows in all, that any routing needs."""
-        rows, (largest, *smaller) = self.tokens * min(self.each, self.held), self.sizes
-        started = min(rows, self.held)
-        filling = largest - smaller[0] if smaller else largest
-        return rows // largest + started, rows + started * filling
+        rows, (largest, *smaller) = self.tokens * min(self.top_k, self.num_local), self.sizes
+        started = min(rows, self.num_local)
+        padding = largest - smaller[0] if smaller else largest
+        return rows // largest + started, rows + started * padding
 
     def sort(self, experts: tf.Tensor) -> Tiles:
         """`experts` has each choice's among those held here, or -1."""
-        most, largest = self._most[0], self.sizes[0]
-        counts = tf.math.unsorted_segment_sum(tf.ones_like(experts), experts, self.held)
+        most, largest = self._upper_bounds[0], self.sizes[0]
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(experts), experts, self.num_local)
         tiles = (counts + largest - 1) // largest
         ends = tf.cumsum(tiles)
-        rows = tf.gather(ends - tiles, tf.maximum(experts, 0)) * largest + places_in_line(experts)
+        rows = tf.gather(ends - tiles, tf.maximum(experts, 0)) * largest + queue_positions(experts)
         choices = tf.math.unsorted_segment_sum(
             tf.range(experts.shape[0]) + 1, tf.where(experts >= 0, rows, -1), most * largest
         )
-        choices, owners = (
-            tf.reshape(choices - 1, [most, -1]),
-            tf.searchsorted(ends, tf.range(most), "right"),
-        )
+        choices = tf.reshape(choices - 1, [most, -1])
+        owners = tf.searchsorted(ends, tf.range(most), "right")
         # [tiles, sizes]: whether it needs a larger one than the next size.
         needs = tf.cast(tf.gather(choices, [*self.sizes[1:], 0], axis=1) >= 0, tf.int32)
         order = tf.argsort(-tf.reduce_sum(needs, 1), stable=True)
@@ -141,13 +139,13 @@ class TilePlan:
     ) -> Tensors:
         """Runs `sums = iteration(tile, *sums)` for each tile in use. `parts` are of `Tiles`."""
         tiles, take = Tiles(*parts), self.buffers.take_one
-        all_choices = tf.where(tiles.choices < 0, self.tokens * self.each, tiles.choices)
+        all_choices = tf.where(tiles.choices < 0, self.tokens * self.top_k, tiles.choices)
 
         def body(
             size: int, number: tf.Tensor, start: tf.Tensor, sums: Tensors
         ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
             choices = take(all_choices, number)[:size]
-            tokens = choices // self.each
+            tokens = choices // self.top_k
             rows = tf.minimum(tokens, self.tokens - 1), tokens, choices
             return (
                 number + 1,
@@ -166,5 +164,5 @@ class TilePlan:
                 state,
                 parallel_iterations=1,
             )
-            expect_trips(state[0], self._usual_rows / size if size == self.sizes[0] else 0)
+            expect_trips(state[0], self._expected_rows / size if size == self.sizes[0] else 0)
         return state

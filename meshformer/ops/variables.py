@@ -144,7 +144,7 @@ def reference_weights(graph: mtf.Graph) -> Iterator[None]:
         info.role, info.twin, info.matrix = Role.REFERENCE, variable.name, ()
         # Only now, since initial values and `frozen_weights` depend on the twin's name.
         rename(variable, REFERENCE_PREFIX + variable.name)
-    _cut_off(graph, earlier)
+    _detach(graph, earlier)
 
 
 @contextlib.contextmanager
@@ -161,10 +161,10 @@ def teacher_weights(graph: mtf.Graph, dtype: tf.DType) -> Iterator[None]:
     state.held_dtype, state.quantizes = students
     for info in map(variable_info, graph.all_variables[count:]):
         info.role, info.matrix = Role.REFERENCE, ()
-    _cut_off(graph, earlier)
+    _detach(graph, earlier)
 
 
-def _cut_off(graph: mtf.Graph, earlier: set[mtf.Operation]) -> None:
+def _detach(graph: mtf.Graph, earlier: set[mtf.Operation]) -> None:
     """Keeps all but the `earlier` operations from training, and from changing any state."""
     graph.trainable_variables[:] = [v for v in graph.trainable_variables if v in earlier]
 

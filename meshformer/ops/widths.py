@@ -51,24 +51,24 @@ def concat(xs: Sequence[mtf.Tensor], dim: mtf.Dimension, axis: int = -1) -> mtf.
     return _Concat(xs, dim, axis).output
 
 
-class _Deal(Op):
+class _Deinterleave(Op):
     """Deals the entries of the last dimension out to `piles` in turn, and joins the piles."""
 
-    def __init__(self, x: mtf.Tensor, piles: int) -> None:
+    def __init__(self, x: mtf.Tensor, stride: int) -> None:
         super().__init__("deal", [x], [like(x)], whole=[x.shape[-1]])
-        self._piles = piles
+        self._stride = stride
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
-        return [_Deal(dy, dy.shape[-1].size // self._piles).output]
+        return [_Deinterleave(dy, dy.shape[-1].size // self._stride).output]
 
     def compute(self, on: Devices, x: LaidOut) -> LaidOut:
-        def deal(x: tf.Tensor) -> tf.Tensor:
-            rounds = tf.reshape(x, [-1, x.shape[-1] // self._piles, self._piles])
-            return tf.reshape(tf.transpose(rounds, [0, 2, 1]), x.shape)
+        def reorder(x: tf.Tensor) -> tf.Tensor:
+            runs = tf.reshape(x, [-1, x.shape[-1] // self._stride, self._stride])
+            return tf.reshape(tf.transpose(runs, [0, 2, 1]), x.shape)
 
-        return on.map(deal, x)
+        return on.map(reorder, x)
 
 
 def deinterleave(x: mtf.Tensor) -> mtf.Tensor:
     """Reorders the last dimension: its even entries come first, and then its odd ones."""
-    return _Deal(x, 2).output
+    return _Deinterleave(x, 2).output

@@ -174,7 +174,7 @@ def test_each_beam_keeps_its_own_state():
 
 def test_what_cannot_work_is_refused_with_the_reason(cli, tmp_path):
     for mesh, values, message in [
-        (("all:2", "length:all"), LSTM_LM, "splits length.* waits for all of the state"),
+        (("all:2", "length:all"), LSTM_LM, "splits length.* needs the whole state"),
         ((), LSTM_LM | {"num_microbatches": 2}, "microbatches would have to share"),
         ((), LM, "no state to carry"),
     ]:
