@@ -1,4 +1,4 @@
-"""Activations. Each is one fused kernel, and so is its gradient."""
+"""Activation functions. Each runs as one fused kernel, and so does its gradient."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ Activation = str | ClampedSwiglu
 def apply_activation(
     function: Activation, x: tf.Tensor, linear: tf.Tensor | None = None
 ) -> tf.Tensor:
+    """Computes `activate` on one device's slices, in float32, and returns the type of `x`."""
     if isinstance(function, ClampedSwiglu):
         return tf.cast(function(to_float32(x), to_float32(linear)), x.dtype)
     y = FUNCTIONS[function](to_float32(x))
@@ -44,6 +45,7 @@ def apply_activation(
 def activation_gradients(
     function: Activation, dy: tf.Tensor, *xs: tf.Tensor
 ) -> tuple[tf.Tensor, ...]:
+    """Returns the gradients of the inputs `xs` of `apply_activation`, which it recomputes."""
     xs = tuple(map(tf.identity, xs))
     return tuple(tf.gradients(apply_activation(function, *xs), list(xs), dy))
 
@@ -84,8 +86,8 @@ def _relu_gradient(op: mtf.Operation, dy: mtf.Tensor) -> list[mtf.Tensor]:
 
 
 def activate(name: Activation, x: mtf.Tensor, linear: mtf.Tensor | None = None) -> mtf.Tensor:
-    """A function from `FUNCTIONS`, times `linear` in a gated unit."""
+    """Applies the activation `name` to `x`. A gated unit multiplies the result by `linear`."""
     if name == "relu" and linear is None:
-        # Its gradient needs only the result, so the input need not be kept.
+        # ReLU's gradient needs only the result, so the input does not have to be kept.
         return mtf.cwise(tf.nn.relu, [x], grad_function=_relu_gradient, name="relu")
     return _Activate(name, x, linear).output

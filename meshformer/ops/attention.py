@@ -1,5 +1,8 @@
-"""Attention on a mesh. With the length split, blocks of keys and values pass round the ring of
-devices, so that none holds a whole sequence."""
+"""Attention on a mesh, including ring attention for a layout that splits the length.
+
+In ring attention each device keeps its queries, while blocks of keys and values pass from device to
+device. So no device ever holds a whole sequence. `attention_kernel` computes each block.
+"""
 
 import functools
 import math
@@ -20,7 +23,10 @@ Totals = list[LaidOut]
 
 
 class _Ring(kernel.LoweredConditions):
-    """One lowering's view of the queries, and of the block of keys that is passing by."""
+    """Passes blocks of keys and values round the ring of devices that split the length.
+
+    If the length is not split, the ring has one device and one block.
+    """
 
     def __init__(
         self, on: Devices, tensors: list[mtf.Tensor], values: Conditions, forward: "_Attention"
@@ -28,7 +34,8 @@ class _Ring(kernel.LoweredConditions):
         super().__init__(on, tensors, values)
         q, k = tensors[:2]
         self._forward, self._pattern = forward, forward.pattern
-        # Where only the queries' heads are split, a device's own need not form whole groups.
+        # If only the query heads are split, a device's heads may not form whole groups. Each query
+        # head then gets its own copy of its keys and values.
         self._heads = q.shape[-3], k.shape[-3]
         self._heads_split_differently = len(set(map(on.axis, self._heads))) > 1
         self.repeats_heads = self._heads_split_differently and k.shape[-3].size > 1
@@ -36,15 +43,20 @@ class _Ring(kernel.LoweredConditions):
         self._queries = self.query_fields()
 
     def per_head(self, x: LaidOut) -> LaidOut:
+        """Gives each of a device's query heads its own keys or values, if it `repeats_heads`."""
         return for_each_head(self._on, x, *self._heads) if self.repeats_heads else x
 
     def per_memory_head(self, dx: LaidOut) -> LaidOut:
+        """Sums a gradient of keys or values over the query heads. It is `per_head`'s gradient."""
         if self.repeats_heads:
             return for_each_group(self._on, dx, *self._heads)
         return self._on.summed(dx, self._heads[:1]) if self._heads_split_differently else dx
 
     def shifts(self) -> list[int]:
-        """How far each block of keys that some query may see has to travel, in order."""
+        """Returns how many devices each block of keys has travelled when it is used, in order.
+
+        Blocks that are beyond the window of every query are left out.
+        """
         if self.axis is None:
             return [0]
         count, window = self._on.impl.shape[self.axis].size, self._pattern.window
@@ -56,10 +68,15 @@ class _Ring(kernel.LoweredConditions):
     def circulate(
         self, visit: Callable[..., tuple[Totals, Totals]], k: LaidOut, v: LaidOut
     ) -> tuple[Totals, Totals]:
-        """`own, theirs = visit(run, k, v, own, theirs)` for each block of keys. Both start empty.
+        """Calls `visit` on each block of keys and values, and returns the two lists of totals.
 
-        `run` calls a kernel on that block. `own` stays with the queries. `theirs`, such as the
-        keys' gradients, moves with the block and is sent back to the block's device at the end.
+        Both lists start empty, and each call is:
+
+            query_totals, key_totals = visit(run, k, v, query_totals, key_totals)
+
+        `run` calls a function of `attention_kernel` on the current block. `query_totals` stay on
+        the queries' device. `key_totals`, such as the gradients of the keys, travel with the block
+        and return to its first device at the end.
         """
         first, *rest = shifts = self.shifts()
 
@@ -87,12 +104,12 @@ class _Ring(kernel.LoweredConditions):
         fn: Callable[..., tuple[tf.Tensor, ...]],
         *arguments: LaidOut,
     ) -> LaidOut:
-        """A function of `attention_kernel` on the block that has come `shift` devices."""
+        """Runs `fn` of `attention_kernel` on the block that has travelled `shift` devices."""
         on, pattern, memory = self._on, self._pattern, self.memory
         distance = shift * on.size(memory)
         is_local = isinstance(distance, int) and not distance
-        # A block that has wrapped round the ring has another lag. That does no harm where it is
-        # forbidden altogether: in the future, or beyond the window.
+        # The lag is wrong for a block that has wrapped round the ring. That does no harm if the
+        # whole block is masked, because it is in the future or beyond the window.
         is_lag_known = isinstance(distance, int) and (
             is_local or pattern.causal or min(self.shifts()) < 0
         )
@@ -119,6 +136,8 @@ class _Ring(kernel.LoweredConditions):
 
 
 class _Attention(Op):
+    """Outputs the result of attention, and each query's log-sum-exp for the backward pass."""
+
     def __init__(
         self, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, conditions: Conditions, pattern: Pattern
     ) -> None:
@@ -127,8 +146,10 @@ class _Attention(Op):
         self.pattern, segments = pattern, {conditions.query_segment, conditions.key_segment}
         is_plain = segments == {None} and not conditions.bias and conditions.query_position
         is_plain = is_plain and k.shape[-1].size == v.shape[-1].size
-        # Kept apart from the inputs, which a loop replaces if the cache is an earlier layer's.
+        # The cache is recorded apart from the inputs, because a loop replaces those if the cache
+        # belongs to an earlier layer.
         self._cached = [k, v] if is_plain and cpu_kernels.can_attend(k, v, pattern) else None
+        # `program.attention.Block` explains these two facts about the segments.
         self.shared = len(segments) == 1
         self.counted = segments <= {None, *graph_state(q.graph).counted_segments}
 
@@ -154,13 +175,15 @@ class _Attention(Op):
             result = ring.circulate(visit, k, v)[0]
         memory = self.inputs[1].shape[-2]
         if ring.axis is None and on.axis(memory) is not None:
-            # A decoding step: every device has the query, and has tried its own part of the cache.
+            # This is a decoding step with a split cache. Every device has the query and has
+            # attended to its own part of the cache, so the partial results are merged.
             result = on.map(_merge_all, *(on.stacked(x, memory) for x in result))
         extra = ring.per_query("zero_keys"), ring.per_query("sinks")
         return on.map(kernel.finalize, *result, *extra, self.output.dtype)
 
 
 def _merge_all(results: tf.Tensor, log_sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Merges partial results of attention, stacked on the first axis, by their log-sum-exps."""
     log_sum = tf.reduce_logsumexp(log_sums, 0)
     return tf.reduce_sum(to_float32(results) * tf.exp(log_sums - log_sum), 0), log_sum
 
@@ -202,10 +225,11 @@ class _AttentionGradient(kernel.GradientOp):
 def attention(
     q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, conditions: Conditions, pattern: Pattern
 ) -> mtf.Tensor:
-    """`softmax(q k) v` for tensors of [batch..., heads, length, d_kv], with unscaled scores.
+    """Computes `softmax(q @ k.T) @ v` for tensors of [batch..., heads, length, d_kv].
 
-    Keys and values may have fewer heads, each for a group. A query that sees no key gives zeros.
-    Values may have another last dimension than queries and keys, and the result then has theirs.
+    The scores are not scaled. Keys and values may have fewer heads, each of which serves a group of
+    query heads. A query that sees no key gives zeros. The last dimension of the values may differ
+    from that of the queries and keys, and the result has that of the values.
     """
     if graph_state(q.graph).exact:
         return exact_attention(q, k, v, conditions, pattern)

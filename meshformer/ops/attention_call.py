@@ -1,4 +1,7 @@
-"""Offers a block of attention to the back end's fused kernel. See `program.attention`."""
+"""The custom call through which a back end can replace attention with a fused kernel.
+
+`program.attention` describes the call.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +11,7 @@ from meshformer.program.attention import Block
 
 
 def _unsupported_feature(pairs: Pairs, lag: int | None) -> str | None:
+    """Names a feature of this attention that no fused kernel supports, or returns None."""
     reasons = {
         "dropout among the scores": pairs.pattern.dropout,
         "a relative bias": pairs.bias is not None,
@@ -27,9 +31,11 @@ def attention_call(
     shared: bool,
     counted: bool,
 ) -> tuple[tf.Tensor, ...]:
-    """Passes `ours`, the results of our own attention, through a custom call that may replace them.
+    """Wraps our `unfused` results in a custom call, where a fused kernel may replace them.
 
-    `given` ends with q, k and v; for gradients, dy, y and the log sums come before them.
+    `inputs` is (q, k, v) in the forward pass, and (dy, y, log_sum, q, k, v) in the backward pass.
+    `is_local` says that the keys are this device's own, and have not moved along the ring.
+    `program.attention.Block` explains `lag`, `shared` and `counted`.
     """
     _, queries, keys, pattern = pairs
     q, k, v = inputs[-3:]
@@ -37,7 +43,8 @@ def attention_call(
     # Kernels have one width for queries, keys and values. Padding with zeros changes no product.
     d_kv = max(q.shape[-1], v.shape[-1])
     rows = q.shape[:-3].num_elements()
-    # A block that has gone round the ring is in the future, or beyond the window.
+    # A block that has wrapped round the ring is fully masked, since it is in the future or beyond
+    # the window. Only the running device knows whether its block has wrapped.
     may_be_hidden = not is_local and bool(pattern.causal or pattern.window)
     visible = tf.constant(True)
     if may_be_hidden:

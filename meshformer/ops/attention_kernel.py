@@ -1,8 +1,11 @@
-"""Attention of one device's queries to one block of keys, a strip of queries at a time.
+"""Attention from one device's queries to one block of keys, a strip of queries at a time.
 
-Only one strip's scores exist at once, and none are kept for the gradient, so memory is linear in
-the length. Tensors are [batch..., heads, length, d_kv]; keys and values may have fewer heads,
-each of which serves a group of neighbours.
+A strip is a range of consecutive queries. Only one strip's scores exist at once, and none are kept
+for the gradient, so memory is linear in the length.
+
+Tensors are [batch..., heads, length, d_kv]. Keys and values may have fewer heads, each of which
+serves a group of neighbouring query heads. `log_sum` is always the log-sum-exp of each query's
+scores, which is the logarithm of its softmax's denominator.
 """
 
 import functools
@@ -19,19 +22,20 @@ from meshformer.program.target import Tiling
 
 # How many leading arguments of attention have a gradient: q, k, v, the bias and the sinks.
 DIFFERENTIABLE = 5
-# Causal strips round their keys up to one of this many lengths: each is a kernel to compile.
+# A causal strip rounds its number of keys up to one of this many lengths, because each length is
+# another kernel to compile.
 KEY_LENGTHS = 16
-# A forbidden score, and the floor of a row's maximum. The gap between them gives a query that may
-# see nothing weights of exactly zero.
+# The score of a masked pair, and the lower limit of a row's maximum. Because of the gap between
+# them, a query whose keys are all masked gets weights of exactly zero.
 _FORBIDDEN, _FLOOR = -1e30, -1e29
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """Which keys a query sees, by position.
+    """Which keys a query sees, by position, and the rate of dropout on the attention weights.
 
-    `window` counts the query's own position. With `stride`, key i pools positions from
-    i * stride on, and stands at the last of them.
+    `window` includes the query's own position. With a `stride`, key i summarises that many
+    positions from i * stride on, and has the last of them as its position.
     """
 
     causal: bool = False
@@ -41,30 +45,32 @@ class Pattern:
 
 
 class Conditions(NamedTuple):
-    """What shapes the scores besides q and k. Each is optional.
+    """The optional tensors that affect attention, besides q, k and v.
 
-    A query sees the keys of its own segment; without `query_segment`, those of segment 1.
-    `bias` is [heads, distance], centred on distance 0. `dropout_keys` are uint32
-    [batch..., heads, length]. `zero_keys` counts further keys and values of zeros for each query.
-    `sinks` are float32 [heads]: the score of one more value of zeros.
-    `query_position` places the queries of a decoding step. `attention` sets `cache_slot` itself.
+    The fields that have a gradient come first, as `DIFFERENTIABLE` assumes.
     """
 
-    # Those that have a gradient come first.
+    # [heads, distance]: a relative position bias on the scores, centred on distance 0.
     bias: mtf.Tensor | None = None
+    # Float32 [heads]: the score of one extra key, whose value is zeros.
     sinks: mtf.Tensor | None = None
+    # A query sees only the keys of its own segment or, without `query_segment`, of segment 1.
     query_segment: mtf.Tensor | None = None
     key_segment: mtf.Tensor | None = None
+    # The positions of the queries in a decoding step.
     query_position: mtf.Tensor | None = None
+    # Random uint32 [batch..., heads, length], from which the weights' dropout mask is drawn.
     dropout_keys: mtf.Tensor | None = None
+    # For each query, how many extra keys and values of zeros it sees.
     zero_keys: mtf.Tensor | None = None
+    # Each row's place in the KV cache. `attention` sets this itself.
     cache_slot: mtf.Tensor | None = None
 
 
 def output_specs(
     q: mtf.Tensor, v: mtf.Tensor, conditions: Conditions
 ) -> tuple[list[tuple[Dims, tf.DType]], Dims]:
-    """The shapes of attention's result and log sum, and the dimensions that it needs whole."""
+    """Returns the shapes and types of attention's two outputs, and its unsplittable dimensions."""
     rows = q.shape.dims[:-1]
     outputs: list[tuple[Dims, tf.DType]] = [([*rows, v.shape[-1]], q.dtype), (rows, tf.float32)]
     distance = conditions.bias.shape[1:] if conditions.bias else []
@@ -72,7 +78,7 @@ def output_specs(
 
 
 class GradientOp(Op):
-    """The base of attention's gradients, which read `dy` and all that `forward` read and gave."""
+    """The base of attention's gradients. It reads `dy` and the inputs and outputs of `forward`."""
 
     def __init__(self, dy: mtf.Tensor, forward: Op) -> None:
         outputs = [like(x) for x in forward.arguments[:DIFFERENTIABLE] if x is not None]
@@ -113,7 +119,7 @@ class LoweredConditions:
 
 
 class Queries(NamedTuple):
-    """What is known of each query, shaped to broadcast against the scores."""
+    """Each query's position, segment and dropout key, shaped to broadcast against the scores."""
 
     position: tf.Tensor
     segment: tf.Tensor | None
@@ -121,6 +127,8 @@ class Queries(NamedTuple):
 
 
 class Keys(NamedTuple):
+    """Each key's position and segment, shaped to broadcast against the scores."""
+
     position: tf.Tensor
     segment: tf.Tensor | None
 
@@ -133,6 +141,7 @@ def keys_at(position: tf.Tensor, segment: tf.Tensor | None) -> Keys:
 
 
 def cut(x: tf.Tensor | None, axis: int, span: slice) -> tf.Tensor | None:
+    """Returns the entries `span` of `x` along `axis`. None stays None."""
     if x is None or x.shape[axis] == span.stop - span.start:
         return x
     begin, size = [0] * x.shape.rank, x.shape.as_list()
@@ -143,9 +152,11 @@ def cut(x: tf.Tensor | None, axis: int, span: slice) -> tf.Tensor | None:
 def _strips(
     q: tf.Tensor, k: tf.Tensor, pattern: Pattern, lag: int | None, tiling: Tiling
 ) -> dict[tuple[int, int], list[slice]]:
-    """Spans of queries in order, grouped by a span that holds every key that they may see.
+    """Cuts the queries into strips, and groups those by the range of keys that they need.
 
-    Keys can be left out only where the `lag` is known: query i stands at key i + lag.
+    Returns a dict from (first key, end of the keys) to its strips, in order. Masked keys can be
+    left out of a range only if the `lag` is known, which says that query i has the position of key
+    i + lag.
     """
     *leading, queries, _ = q.shape
     keys, rows = k.shape[-2], tiling.attention_rows
@@ -160,14 +171,14 @@ def _strips(
             first, last = start + lag - reach, stop + lag + (0 if pattern.causal else reach)
         elif lag is not None and pattern.causal:
             last = granule * math.ceil((stop + lag) / granule)
-        # Queries that see none of these keys still try one, and find it forbidden.
+        # A strip that sees none of these keys still gets one, which is then masked.
         span = min(max(first, 0), keys - 1), min(max(last, 1), keys)
         groups.setdefault(span, []).append(slice(start, stop))
     return groups
 
 
 class Pairs(NamedTuple):
-    """All that shapes the scores of some queries against some keys, besides q and k."""
+    """Everything besides q and k that affects the scores of some queries against some keys."""
 
     bias: tf.Tensor | None
     queries: Queries
@@ -182,13 +193,14 @@ class Pairs(NamedTuple):
 
 
 def bias_index(bias: tf.Tensor, queries: Queries, keys: Keys) -> tf.Tensor:
-    """Each pair's place in the flattened [heads, distance] bias."""
+    """Returns the index of each (head, query, key) in the flattened [heads, distance] bias."""
     heads, width = bias.shape
     distance = tf.clip_by_value(keys.position - queries.position + width // 2, 0, width - 1)
     return distance + tf.range(heads)[:, None, None] * width
 
 
 def _masked(scores: tf.Tensor, pairs: Pairs) -> tf.Tensor:
+    """Adds the bias to the scores in float32, and masks the keys that a query may not see."""
     bias, queries, keys, pattern = pairs
     scores = to_float32(scores)
     if bias is not None:
@@ -212,7 +224,7 @@ def _dropped(x: tf.Tensor, pairs: Pairs) -> tf.Tensor:
 
 
 def softmax(scores: tf.Tensor, pairs: Pairs) -> tuple[tf.Tensor, tf.Tensor]:
-    """The attention weights, and the log of each row's sum of exponentials."""
+    """Returns the attention weights, after masking and dropout, and each query's `log_sum`."""
     masked = _masked(scores, pairs)
     largest = tf.maximum(tf.reduce_max(masked, -1, keepdims=True), _FLOOR)
     exponentials = tf.exp(masked - largest)
@@ -228,7 +240,10 @@ _weights = fused(softmax)
 def score_gradients(
     scores: tf.Tensor, dweights: tf.Tensor, log_sum: tf.Tensor, mean: tf.Tensor, pairs: Pairs
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The attention weights again, and the gradient of the scores."""
+    """Returns the recomputed attention weights and the gradient of the scores.
+
+    `mean` is the result of `expected`.
+    """
     weights = tf.exp(_masked(scores, pairs) - log_sum)
     dscores = weights * (_dropped(to_float32(dweights), pairs) - mean)
     weights = _dropped(weights, pairs)
@@ -239,7 +254,11 @@ def score_gradients(
 def _attend_one(
     q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, pairs: Pairs
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """One query, as in decoding, where starting each product apart costs more than its work."""
+    """Computes `attend` for a single query, as in decoding, in one fused kernel.
+
+    The matrix products are part of the kernel, since they are so small that launching them
+    separately would cost more than their work.
+    """
     *batch, heads, _, d_kv = q.shape
     groups, length = [*batch, k.shape[-3], heads // k.shape[-3]], k.shape[-2]
     dtype, (q, k, v) = v.dtype, map(to_float32, (q, k, v))
@@ -251,6 +270,7 @@ def _attend_one(
 
 
 def _repeated(x: tf.Tensor, heads: int) -> tf.Tensor:
+    """Repeats each head of keys or values for its group, to give `heads` heads."""
     *batch, own, length, d_kv = x.shape
     if own == heads:
         return x
@@ -259,6 +279,7 @@ def _repeated(x: tf.Tensor, heads: int) -> tf.Tensor:
 
 
 def _group_sums(x: tf.Tensor, groups: int) -> tf.Tensor:
+    """Sums the heads of each group, which is the gradient of `_repeated`."""
     *batch, heads, length, d_kv = x.shape
     if heads == groups:
         return x
@@ -266,11 +287,12 @@ def _group_sums(x: tf.Tensor, groups: int) -> tf.Tensor:
 
 
 def joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Concatenates strips along the length."""
     return parts[0] if len(parts) == 1 else tf.concat(parts, -2)
 
 
 def _product(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
-    """The product for each head of `a`. Where `b` has one head for all, it is not copied."""
+    """Multiplies `a` by `b` for each head. If `b` has one head for all, it is not copied."""
     if a.shape[-3] == b.shape[-3]:
         return tf.matmul(a, b, transpose_b=transpose_b)
     y = tf.matmul(tf.reshape(a, [*a.shape[:-3], 1, -1, a.shape[-1]]), b, transpose_b=transpose_b)
@@ -280,7 +302,7 @@ def _product(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor
 def attend(
     q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, pairs: Pairs, lag: int | None, tiling: Tiling
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The result over these keys alone, and the log sum by which `merge` weighs it."""
+    """Returns attention over these keys alone, and the `log_sum` by which `merge` weights it."""
     if q.shape[-2] == 1:
         return _attend_one(q, k, v, pairs)
     outputs, log_sums = [], []
@@ -300,7 +322,10 @@ def attend(
 def merge(
     a: tf.Tensor, a_log_sum: tf.Tensor, b: tf.Tensor | None, b_log_sum: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Attention over two sets of keys from the result over each. A `b` of None is zeros."""
+    """Merges attention over two sets of keys into attention over both, with its `log_sum`.
+
+    A `b` of None stands for values of zeros.
+    """
     largest = tf.maximum(a_log_sum, b_log_sum)
     log_sum = largest + tf.math.log(tf.exp(a_log_sum - largest) + tf.exp(b_log_sum - largest))
     merged = to_float32(a) * tf.exp(a_log_sum - log_sum)
@@ -316,7 +341,10 @@ def finalize(
     sinks: tf.Tensor | None,
     dtype: tf.DType,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Attention's two results, from those over all keys and from its values of zeros."""
+    """Merges the zero keys and the sinks into attention's result and its `log_sum`.
+
+    The result is cast to `dtype`, and `log_sum` loses its last axis of size 1.
+    """
     if zero_keys is not None:
         y, log_sum = merge(y, log_sum, None, tf.math.log(to_float32(zero_keys)))
     if sinks is not None:
@@ -326,13 +354,16 @@ def finalize(
 
 @fused
 def expected(dy: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """For each query, the mean of its weights' gradients under those weights."""
+    """Returns `sum(dy * y)` for each query, the term that softmax's gradient subtracts.
+
+    It equals the mean of the gradients of the attention weights, weighted by those weights.
+    """
     return tf.reduce_sum(to_float32(dy) * to_float32(y), -1, keepdims=True)
 
 
 @fused
 def sink_gradients(dy: tf.Tensor, y: tf.Tensor, log_sum: tf.Tensor, sinks: tf.Tensor) -> tf.Tensor:
-    """These queries' share of the gradient of each head's sink, whose value is zeros."""
+    """Returns these queries' part of the gradient of each head's sink, as [heads]."""
     products = to_float32(dy) * to_float32(y) * tf.exp(sinks[:, None, None] - log_sum)
     return -tf.reduce_sum(products, [*range(y.shape.rank - 3), -2, -1])
 
@@ -348,9 +379,9 @@ def attend_gradients(
     lag: int | None,
     tiling: Tiling,
 ) -> tuple[tf.Tensor, ...]:
-    """These keys' share of the gradients of q, k, v and, if there is one, the bias, in float32.
+    """Returns this block's part of the float32 gradients of q, k, v and any bias.
 
-    `y` and `log_sum` are over all keys.
+    `y` and `log_sum` are the forward pass's results over all keys, not only over this block.
     """
     means, groups, bias = expected(dy, y), k.shape[-3], pairs.bias
     k, v = _repeated(k, q.shape[-3]), _repeated(v, q.shape[-3])
@@ -380,11 +411,16 @@ def attend_gradients(
 
 
 def accumulate(total: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor:
+    """Adds `x` to a float32 `total`, which is None before the first term."""
     return to_float32(x) if total is None else total + to_float32(x)
 
 
 class _SpanSum:
-    """Adds up tensors that cover spans of the length of `like`, whose ends never move back."""
+    """Adds up tensors that each cover a range of the length of `like`.
+
+    Neither end of a range may be before that of the previous range. So the entries before the
+    latest range are final, and only overlaps have to be added.
+    """
 
     def __init__(self, like: tf.Tensor) -> None:
         self._shape = like.shape.as_list()

@@ -1,4 +1,4 @@
-"""The equal blocks of layers that one loop runs, and where each of them lies in a pipeline."""
+"""The equal blocks of layers that one loop runs, and their assignment to pipeline stages."""
 
 import re
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from meshformer.ops.base import Devices
 
 @dataclass(frozen=True)
 class Blocks:
-    """The variable scopes of the layers of each block, such as (("att_0", "drd_1"), ...).
+    """The blocks of one loop, each given by the variable scopes of its layers.
 
-    They are dealt out to a pipeline's `stages` in turn, `depth` at a time.
+    An example of `scopes` is (("att_0", "drd_1"), ("att_2", "drd_3")). In a pipeline, the blocks
+    are assigned to the `stages` round-robin, `depth` consecutive blocks at a time.
     """
 
     scopes: tuple[tuple[str, ...], ...]
@@ -24,19 +25,20 @@ class Blocks:
 
     @property
     def held(self) -> int:
-        """How many of them each device holds."""
+        """The number of blocks that each device holds."""
         return len(self) // self.stages
 
     def place(self, index: int) -> tuple[int, int]:
-        """A block's stage, and its position among those of that stage."""
+        """Returns the stage of block `index`, and its position among that stage's blocks."""
         round_, stage = divmod(index // self.depth, self.stages)
         return stage, round_ * self.depth + index % self.depth
 
     def stage_axis(self, on: Devices) -> int | None:
+        """Returns the mesh axis along which the stages lie, or None without a pipeline."""
         return on.axis(mtf.Dimension(LAYERS_DIM, self.stages)) if self.stages > 1 else None
 
     def names(self, name: str) -> list[str]:
-        """What a name from the first block is in each block."""
+        """Translates a name from the first block into the corresponding name in each block."""
         pattern = "|".join(map(re.escape, self.scopes[0]))
         if not (found := re.search(rf"(?<![^/])({pattern})(?![^/#])", name)):
             return [name] * len(self)

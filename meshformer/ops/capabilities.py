@@ -1,4 +1,4 @@
-"""What our operations ask of a mesh, beyond the interface of Mesh TensorFlow's `MeshImpl`."""
+"""What our operations need from a mesh, beyond the interface of Mesh TensorFlow's `MeshImpl`."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -7,25 +7,28 @@ from typing import Any, TypeAlias, TypeVar
 from meshformer.compat import mtf, tf
 from meshformer.program import Target
 
-# One slice for each device, perhaps with a deferred all-reduce. Mesh TensorFlow has a class for
-# each mesh, and no base for them.
+# A value with one slice for each device, and perhaps a deferred all-reduce. It is `Any` because
+# Mesh TensorFlow has a class for each kind of mesh, and no common base.
 LaidOut = Any
-# A number that is known as the graph is built, or only as it runs.
+# An int if the number is known while the graph is built, and a tensor if only at run time.
 Index: TypeAlias = int | tf.Tensor
 Carry = TypeVar("Carry")
 
 
 class Capabilities(abc.ABC):
-    """Each of our meshes has these. The defaults suit one that runs its operations in turn."""
+    """The interface that our meshes add to `MeshImpl`.
+
+    The default methods suit a mesh that runs its operations one after another.
+    """
 
     target: Target
 
     @abc.abstractmethod
     def reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
-        """Each device gets its part, along `split_axis`, of the sum over a mesh axis."""
+        """Sums `x` over `mesh_axis`, and gives each device its part along `split_axis`."""
 
     def barrier(self, xs: Sequence[LaidOut]) -> list[LaidOut]:
-        """Gives `xs` back, such that nothing reads one of them before all have been computed.
+        """Returns `xs`, and ensures that none of them is read before all have been computed.
 
         A compiler may assume nothing about the results, so it cannot fold them into constants.
         """
@@ -34,8 +37,8 @@ class Capabilities(abc.ABC):
     def repeat(self, count: int, iteration: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
         """Runs `carry = iteration(index, carry)` for each index below `count`.
 
-        A mesh may make a loop of it. There the index is a tensor, and the shapes and types in
-        `carry` cannot change.
+        A mesh may compile this as a loop. The index is then a tensor, and the shapes and types in
+        `carry` must not change.
         """
         for index in range(count):
             carry = iteration(index, carry)
@@ -43,7 +46,7 @@ class Capabilities(abc.ABC):
 
 
 class _StockMesh(Capabilities):
-    """The capabilities of one of Mesh TensorFlow's own meshes, made from what it has."""
+    """Implements `Capabilities` for one of Mesh TensorFlow's own meshes, with its collectives."""
 
     def __init__(self, impl: mtf.MeshImpl) -> None:
         self._impl, self.target = impl, Target()

@@ -1,4 +1,4 @@
-"""From a router's logits to each token's experts and their gates."""
+"""Turns a router's logits into each token's chosen experts and their gates."""
 
 import math
 from typing import NamedTuple
@@ -10,10 +10,14 @@ from meshformer.ops.graph import graph_state
 
 
 class ChoiceRule(NamedTuple):
-    """A token takes the `top_k` experts with the best scores, which are their gates too.
+    """How a token chooses its `top_k` experts.
 
-    Scores are a softmax of the logits, or a sigmoid of each. The experts form `groups` equal runs,
-    and a token chooses within the `top_groups` whose two best scores have the largest sum.
+    The scores are the softmax of the logits or, if `is_sigmoid`, the sigmoid of each. The experts
+    with the best scores are chosen. Their scores become their gates, divided by their sum if the
+    rule `normalizes`.
+
+    The experts form `groups` equal groups of neighbours. A token chooses only within the
+    `top_groups` groups whose two best scores have the largest sum.
     """
 
     top_k: int
@@ -24,7 +28,10 @@ class ChoiceRule(NamedTuple):
 
 
 def _top_k(values: tf.Tensor, count: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """The index of each of the largest entries, and a mask for it. Of equals, the first wins."""
+    """Returns the index and a one-hot mask for each of the `count` largest entries of each row.
+
+    The lower index wins a tie.
+    """
     found = []
     for _ in range(count):
         index = tf.argmax(values, -1, tf.int32)
@@ -39,6 +46,7 @@ def _picked(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
 
 
 def _in_best_groups(scores: tf.Tensor, rule: ChoiceRule) -> tf.Tensor:
+    """Sets the scores outside each token's `top_groups` best groups to minus infinity."""
     grouped = tf.reshape(scores, [*scores.shape[:-1], rule.groups, -1])
     totals = sum(_picked(grouped, mask) for _, mask in _top_k(grouped, 2))
     is_kept = tf.reduce_any([mask for _, mask in _top_k(totals, rule.top_groups)], 0)
@@ -57,7 +65,8 @@ def _choose(
     choices, masks = zip(*_top_k(ranked, rule.top_k), strict=True)
     gates = [_picked(scores, mask) for mask in masks]
     if rule.normalizes and rule.top_k == 1:
-        # A quotient would leave a gradient of rounding errors, which Adam would magnify.
+        # Dividing the gate by itself would leave a gradient of rounding errors, which Adam would
+        # magnify.
         gates = [tf.ones_like(gates[0])]
     elif rule.normalizes:
         # The sum of sigmoids, unlike that of the largest probabilities, can be very small.
@@ -124,12 +133,15 @@ def choose(
     scales: mtf.Tensor | None = None,
     bias: mtf.Tensor | None = None,
 ) -> list[mtf.Tensor]:
-    """Float32 [..., experts] to probabilities, and the gates and numbers of the chosen experts.
+    """Chooses each token's experts from float32 `logits` of [..., experts].
 
-    Those lie along a new dimension named `choice`. Each gate is multiplied by its expert's entry of
-    `scales`. A `bias` is added to the scores only to choose, and gets no gradient.
+    Returns the probabilities of all experts, the gates of the chosen ones, and their int32 indices.
+    The last two have a new dimension named `choice` in the place of the experts. Each gate is
+    multiplied by its expert's entry of `scales`. `bias` is added to the scores only to rank them,
+    and gets no gradient.
     """
     if scales and graph_state(logits.graph).exact:
-        # The sum of their gradient over the tokens is then an operation of its own.
+        # The broadcast makes the sum of the scales' gradient over the tokens an operation of its
+        # own, which exact mode can see.
         scales = mtf.broadcast(scales, logits.shape)
     return _Choose([logits, scales, bias], mtf.Dimension(choice, rule.top_k), rule).outputs

@@ -1,6 +1,7 @@
-"""Products of two tensors, lowered to plain matrix products.
+"""Contractions of two tensors, lowered to plain matrix products.
 
-`tf.einsum` transposes more than it must, and is very slow in half precision on a CPU.
+`tf.einsum` is avoided because it transposes more than it must, and is very slow in half precision
+on a CPU.
 """
 
 import math
@@ -11,16 +12,21 @@ from meshformer.ops.base import Devices, Dims, LaidOut, Op, reshape
 from meshformer.ops.cpu_kernels import weight_product
 from meshformer.ops.reshaping import permuted
 
-# Rows this many floats apart, or a multiple, all fall into one set of a CPU's cache.
+# Rows that are a multiple of this many floats apart all fall into one set of a CPU's cache.
 ALIASED_STRIDE = 1024
 
 
 def matmul(a: tf.Tensor, b: tf.Tensor, flip_a: bool = False, flip_b: bool = False) -> tf.Tensor:
-    """oneDNN's plain product reads narrow operands where they lie, and runs at half speed if it
-    has to walk down the columns of aliased rows. Its batched product packs them first."""
+    """Works like `tf.matmul`, but avoids its slow cases on a CPU. A `flip` transposes an operand.
+
+    oneDNN's plain product reads narrow operands in place. It runs at half speed if it has to walk
+    down the columns of rows that are `ALIASED_STRIDE` apart. Its batched product packs the operands
+    first, so such cases run as a batch of one.
+    """
     rows = a.shape[-1 if flip_a else -2]
     if flip_b and not flip_a and a.shape.rank == b.shape.rank == 2 and 1 < rows <= 64 < b.shape[0]:
-        # Decoding's logits: the table is read where it lies only if it comes first.
+        # This is the shape of decoding's logits. The large table is read in place only if it is the
+        # first operand.
         return tf.transpose(tf.matmul(b, a, transpose_b=True))
     walks_a = flip_a and a.shape[-1] % ALIASED_STRIDE == 0
     # The columns of `b` are walked once, which matters only if `a` has few rows.
@@ -60,11 +66,15 @@ class _Contract(Op):
 
 
 def contract(a: mtf.Tensor, b: mtf.Tensor, dims: Dims) -> mtf.Tensor:
-    """The product with output dimensions `dims`, summed over the others, which both must have."""
+    """Multiplies `a` and `b`, and sums over the dimensions that are not in the result's `dims`.
+
+    This is an einsum of two tensors. Both must have each dimension that is summed.
+    """
     return weight_product(a, b, dims) or _Contract(a, b, dims).output
 
 
 def _product(a: tf.Tensor, a_dims: Dims, b: tf.Tensor, b_dims: Dims, dims: Dims) -> tf.Tensor:
+    """Computes `contract` on one device's slices, which have the dimensions `a_dims`, `b_dims`."""
     size = dict(zip([*a_dims, *b_dims], [*a.shape, *b.shape], strict=True))
     batch = [dim for dim in dims if dim in a_dims and dim in b_dims]
     left = [dim for dim in a_dims if dim not in b_dims]
@@ -75,13 +85,13 @@ def _product(a: tf.Tensor, a_dims: Dims, b: tf.Tensor, b_dims: Dims, dims: Dims)
 
     reorders_b = list(b_dims) not in (batch + summed + right, batch + right + summed)
     if reorders_b and not batch and 8 * a.shape.num_elements() < b.shape.num_elements():
-        # A few rows against a large weight, as in decoding: multiply by each of its matrices
-        # where it lies, and leave the reordering to the small result.
+        # A few rows meet a large weight, as in decoding. To avoid transposing the weight, multiply
+        # by each of its matrices in place, and reorder only the small result.
         batch = list(b_dims[:-2])
         right, summed = ([dim for dim in part if dim not in batch] for part in (right, summed))
 
     def matrices(x: tf.Tensor, have: Dims, rows: Dims, columns: Dims) -> tuple[tf.Tensor, bool]:
-        """`x` as a stack of matrices, and whether they are transposed."""
+        """Returns `x` as a stack of matrices, and whether those are transposed."""
         stack = [dim for dim in batch if dim in have]
         flipped = list(have) == [*stack, *columns, *rows]
         if flipped:

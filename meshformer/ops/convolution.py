@@ -1,4 +1,4 @@
-"""A short causal convolution of each channel by itself, which stays within a document."""
+"""A short, causal, depthwise convolution that does not cross the borders of packed documents."""
 
 import math
 
@@ -8,19 +8,19 @@ from meshformer.ops.fusion import fused
 
 
 def _flat(x: tf.Tensor, rank: int) -> tf.Tensor:
-    """[rows, length, channels], from a slice with `rank` axes before its length."""
+    """Reshapes a slice that has `rank` batch axes to [rows, length, channels]."""
     return tf.reshape(x, [math.prod(x.shape[:rank]), x.shape[rank], -1])
 
 
 def _windows(x: tf.Tensor, taps: int, before: tf.Tensor | None = None) -> list[tf.Tensor]:
-    """For each tap, the input that it reads for each token. The last reads the token's own."""
+    """Returns the shifted input that each tap reads. The last tap reads the token's own input."""
     padding = [[0, 0], [taps - 1, 0], [0, 0]]
     whole = tf.pad(x, padding) if before is None else tf.concat([before, x], 1)
     return [whole[:, tap : tap + x.shape[1]] for tap in range(taps)]
 
 
 def _within(x: tf.Tensor, documents: tf.Tensor | None, taps: int, tap: int) -> tf.Tensor:
-    """`x`, with zeros for the tokens for which a tap would read another document."""
+    """Zeroes `x` at the tokens for which the tap `tap` would read from another document."""
     if documents is None or tap == taps - 1:
         return x
     return tf.where(tf.equal(_windows(documents, taps)[tap], documents), x, 0.0)
@@ -99,7 +99,8 @@ def short_convolution(
     """Convolves `x` [batch..., length, channels...] with a float32 `kernel` [taps, channels...].
 
     `documents` [batch..., length] numbers the documents of each row in order. `before` holds the
-    taps - 1 inputs that precede `x`, which are otherwise zeros. There is no gradient with it.
+    taps - 1 inputs that precede `x`, which are otherwise zeros. It is only for decoding: the
+    gradient does not take `before` into account.
     """
     return _Convolution(x, kernel, documents, before).output
 
@@ -107,9 +108,10 @@ def short_convolution(
 def last_inputs(
     x: mtf.Tensor, real: mtf.Tensor, count: mtf.Dimension, before: mtf.Tensor | None
 ) -> mtf.Tensor:
-    """The next `before`: the `count` inputs up to each row's last token that is `real`.
+    """Returns the last `count` real inputs of each row, which are `before` for the next step.
 
-    The real tokens of a row come first. A row without any gets its `before` again.
+    `real` [batch..., length] marks the real tokens, which must come first in their row. If a row
+    has fewer than `count`, the end of `before` precedes them.
     """
     rank = real.shape.ndims - 1
 

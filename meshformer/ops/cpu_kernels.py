@@ -1,8 +1,9 @@
-"""Decoding's products and its attention, as calls to the CPU kernels of the XLA back end.
+"""Decoding's matrix products and attention, as calls to the CPU kernels of the XLA back end.
 
-XLA copies a weight before it multiplies by it, if the weight is part of a stack or is held in 16
-bits, and it attends to the whole length of a cache. The kernels read both where they lie, sum in
-float32, and do no work for a token that is not there. `backends/xla/cpu/kernels.c` has them.
+XLA copies a weight before it multiplies by it, if the weight is part of a stack or is stored in 16
+bits. It also attends to the whole length of a KV cache. The kernels read weights and caches in
+place, sum in float32, and skip positions that hold no token. Their source is
+`backends/xla/cpu/kernels.c`.
 """
 
 import itertools
@@ -17,7 +18,8 @@ from meshformer.ops.quantized import QuantizedWeight
 from meshformer.ops.reshaping import as_part_of_variable
 from meshformer.ops.state import Rows
 
-# The runs of a weight's dimensions that are summed (k) or not (n), in the orders that it reads.
+# The orders of a weight's dimensions that the kernel can read. Each letter is a run of neighbouring
+# dimensions that are summed (k) or are part of the result (n).
 _ORIENTATIONS = ("kn", "nkn", "nk", "knk")
 
 
@@ -62,7 +64,7 @@ def _call(
 
 
 def weight_product(x: mtf.Tensor, kernel: mtf.Tensor, dims: Dims) -> mtf.Tensor | None:
-    """`contract(x, kernel, dims)` by the kernel, or None if that cannot compute it."""
+    """Returns `contract(x, kernel, dims)` from the CPU kernel, or None if that does not apply."""
     state = graph_state(x.graph)
     if not (state.has_cpu_kernels and (found := as_part_of_variable(kernel))):
         return None
@@ -73,7 +75,7 @@ def weight_product(x: mtf.Tensor, kernel: mtf.Tensor, dims: Dims) -> mtf.Tensor 
         "".join("k" if is_summed else "n" for is_summed, _ in runs) not in _ORIENTATIONS
         or x.shape.dims != rows + [dim for dim in own if dim not in dims]
         or list(dims) != rows + [dim for dim in own if dim in dims]
-        # A weight that is rounded to the activations' type must be rounded on every mesh.
+        # The kernel would not round a weight to the activations' type, as other meshes do.
         or x.dtype not in (tf.float32, weight.slice_dtype)
         or weight.slice_dtype not in (tf.float32, tf.bfloat16, tf.float16)
         or isinstance(weight, QuantizedWeight)
@@ -85,11 +87,12 @@ def weight_product(x: mtf.Tensor, kernel: mtf.Tensor, dims: Dims) -> mtf.Tensor 
 
 
 def cache_slot(k: mtf.Tensor) -> mtf.Tensor | None:
+    """Returns the `slot` with which the keys `k` are read from a KV cache, if there is one."""
     return k.operation.slot if isinstance(k.operation, Rows) else None
 
 
 def can_attend(k: mtf.Tensor, v: mtf.Tensor, pattern: Pattern) -> bool:
-    """Whether these keys and values are a cache that the kernel can read."""
+    """Returns whether the CPU kernel can run this attention: causal, on a float32 KV cache."""
     are_cached = all(isinstance(x.operation, Rows) and x.dtype == tf.float32 for x in (k, v))
     is_plain = pattern == Pattern(causal=True, window=pattern.window)
     return graph_state(k.graph).has_cpu_kernels and are_cached and is_plain
@@ -103,7 +106,10 @@ def attend(
     slot: LaidOut | None,
     window: int | None,
 ) -> LaidOut:
-    """The result over a device's own part of the cache, and the log of its sum of weights."""
+    """Returns attention over each device's part of the cache, and the scores' log-sum-exp.
+
+    `memory` is the keys and the values, each as the output of a `state.Rows`.
+    """
     (k, block), (v, _) = (on.variable(x.operation.variable).in_place() for x in memory)
     held_rows = on.size(memory[0].operation.variable.shape[-4])
 

@@ -1,16 +1,16 @@
-"""The gated delta rule, computed in chunks and in float32.
+"""The gated delta rule of Gated DeltaNet, computed in chunks and in float32.
 
-Each value head has a state S of [d_k, d_v]. A token decays it, corrects what it holds for the
-token's key, and reads it with the query:
+Each value head has a state S of [d_k, d_v]. Each token decays the state, corrects the value that it
+holds for the token's key, and reads it with the query:
 
     S = exp(log_decay) S;  u = strength (v - k S);  S = S + k^T u;  y = q S
 
-The corrections u of a chunk's tokens depend on each other through a triangular system, so one
-inverse gives them all from the state before the chunk (Yang et al., 2025). Only that state is
-passed on in a loop, and the rest is matrix products over all chunks at once.
+The corrections u of a chunk's tokens depend on each other through a triangular system. So one
+matrix inverse gives them all from the state before the chunk (Yang et al., 2025). Only that state
+is passed on in a loop, and the rest is matrix products over all chunks at once.
 
-Inside this file a tensor is [chunks, rows x key heads, group, position in the chunk, width], where
-`group` counts the value heads of one key head. It has the size 1 for queries and keys.
+Inside this file a tensor is [chunks, rows x key heads, group, position in the chunk, width].
+`group` counts the value heads of one key head, and has the size 1 for queries and keys.
 """
 
 import math
@@ -21,7 +21,8 @@ from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 
-# The exponential of this is exactly zero in float32, so a token with it forgets the whole state.
+# The exponential of this is exactly zero in float32, so a token with this `log_decay` erases the
+# whole state.
 FORGET = -128.0
 # Sums of multiples of 1 / 128 are exact in float32, for up to 1,024 values above `FORGET`.
 _GRID = 128.0
@@ -29,7 +30,10 @@ _GRID = 128.0
 
 @fused
 def _in_chunks(x: tf.Tensor, size: int) -> tf.Tensor:
-    """From [rows, length, heads, group, width]. Zeros fill the last chunk, and change no state."""
+    """Rearranges [rows, length, heads, group, width] into float32 chunks of `size` positions.
+
+    The last chunk is padded with zeros, which do not change the state.
+    """
     rows, length, heads, group, width = x.shape
     x = tf.pad(to_float32(x), [[0, 0], [0, -length % size], [0, 0], [0, 0], [0, 0]])
     x = tf.transpose(tf.reshape(x, [rows, -1, size, heads, group * width]), [1, 0, 3, 2, 4])
@@ -39,14 +43,14 @@ def _in_chunks(x: tf.Tensor, size: int) -> tf.Tensor:
 
 @fused
 def _in_rows(x: tf.Tensor, rows: int, length: int, dtype: tf.DType) -> tf.Tensor:
-    """The inverse of `_in_chunks`, as [rows, length, heads x group, width]."""
+    """Undoes `_in_chunks`, and returns [rows, length, heads x group, width]."""
     chunks, *_, size, width = x.shape
     x = tf.transpose(tf.reshape(x, [chunks, rows, -1, size, width]), [1, 0, 3, 2, 4])
     return tf.cast(tf.reshape(x, [rows, chunks * size, -1, width])[:, :length], dtype)
 
 
 def _distances(size: int) -> tf.Tensor:
-    """[size, size]: by how many places the row's token follows the column's."""
+    """Returns the [size, size] matrix whose entry (i, j) is i - j."""
     return tf.range(size)[:, None] - tf.range(size)
 
 
@@ -63,7 +67,7 @@ def _group_sums(x: tf.Tensor) -> tf.Tensor:
 
 
 class _Decays(NamedTuple):
-    """How much of the state is left, over spans within a chunk."""
+    """The factors by which the state decays over ranges of tokens within a chunk."""
 
     # From each token to each later one, as [size, size].
     between: tf.Tensor
@@ -76,8 +80,12 @@ class _Decays(NamedTuple):
 
 @fused
 def _decays(log_decay: tf.Tensor) -> _Decays:
-    """A span's logarithm is a difference of two running sums, and one large term before the span
-    would round it. So the terms' coarse parts are summed apart from their small remainders."""
+    """Computes the `_Decays` of each chunk from its tokens' `log_decay`.
+
+    The log-decay of a range is the difference of two cumulative sums, and one large term before the
+    range would cost that difference its precision. So each term is split into a coarse part, whose
+    sums are exact, and a small remainder, and the two are summed separately.
+    """
     log_decay = tf.maximum(log_decay, FORGET)
     rounded = tf.floor(log_decay * _GRID + 0.5) * (1 / _GRID)
     coarse, fine = tf.cumsum(rounded, -2), tf.cumsum(log_decay - rounded, -2)
@@ -89,10 +97,10 @@ def _decays(log_decay: tf.Tensor) -> _Decays:
 
 
 def _unit_inverse(a: tf.Tensor) -> tf.Tensor:
-    """The inverse of the identity plus the part of `a` below its diagonal.
+    """Inverts the identity plus the strictly lower triangle of `a`.
 
     `a` is [count, size, size], and the size is a power of two. The two diagonal blocks of every
-    matrix are inverted together, and give the block below them.
+    matrix are inverted in one recursive call, and their inverses give the block below the diagonal.
     """
     half = a.shape[-1] // 2
     if not half:
@@ -105,13 +113,21 @@ def _unit_inverse(a: tf.Tensor) -> tf.Tensor:
 
 @fused
 def _solver(overlaps: tf.Tensor, between: tf.Tensor, strength: tf.Tensor) -> tf.Tensor:
-    """The matrix that turns what each token would write alone into what it writes in its turn."""
+    """Returns the matrix that solves a chunk's triangular system. `overlaps` is k k^T.
+
+    It turns the corrections that the tokens would each make alone, which `_errors` gives, into
+    those that they make one after another.
+    """
     a = strength * overlaps * between
     return tf.reshape(_unit_inverse(tf.reshape(a, [-1, *a.shape[-2:]])), a.shape)
 
 
 @fused
 def _errors(v: tf.Tensor, held: tf.Tensor, entering: tf.Tensor, strength: tf.Tensor) -> tf.Tensor:
+    """Returns each token's correction if it were alone in its chunk.
+
+    `held` is k S, with the state S from before the chunk.
+    """
     return strength * (v - entering * held)
 
 
@@ -127,9 +143,9 @@ def _scan(
     like_result: tf.Tensor,
     reverse: bool = False,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """`state, result = step(state, *inputs)` for each chunk.
+    """Runs `state, result = step(state, *inputs)` for each chunk of the `inputs`.
 
-    Gives the last state, the state that each chunk was given, and the results.
+    Returns the last state, the state that each chunk started from, and the stacked results.
     """
     if (count := like_result.shape[0]) == 1:
         last, result = step(state, *(x[0] for x in inputs))
@@ -153,7 +169,10 @@ def _scan(
 
 
 def _chunked(size: int, rank: int, *xs: tf.Tensor) -> list[tf.Tensor]:
-    """Slices of q, k, v, log_decay and strength, and any like v, with `rank` axes of the batch."""
+    """Applies `_in_chunks` to slices that have `rank` batch axes.
+
+    `xs` are q, k, v, log_decay and strength, and then any further tensors with the shape of v.
+    """
     (*batch, length, heads), group = xs[0].shape[: rank + 2], xs[2].shape[-2]
     groups = [1, 1, *[group] * (len(xs) - 2)]
     return [
@@ -163,16 +182,18 @@ def _chunked(size: int, rank: int, *xs: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _shaped_as(x: tf.Tensor, given: tf.Tensor, rank: int, dtype: tf.DType) -> tf.Tensor:
+    """Rearranges the chunks `x` into the shape of `given`, which has `rank` batch axes."""
     rows, length = math.prod(given.shape[:rank]), given.shape[rank]
     return tf.reshape(_in_rows(x, rows, length, dtype), given.shape)
 
 
 def _by_head(x: tf.Tensor, rank: int) -> tf.Tensor:
-    """Merges the batch's axes and the heads of what the forward pass has kept."""
+    """Merges the batch axes and the heads of a tensor that the forward pass has saved."""
     return tf.reshape(x, [x.shape[0], math.prod(x.shape[1 : rank + 2]), *x.shape[rank + 2 :]])
 
 
 def _forward(size: int, initial: tf.Tensor | None, *given: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Computes the outputs of `_DeltaRule` from slices of q, k, v, log_decay and strength."""
     *batch, _, heads, group, d_v = given[2].shape
     q, k, v, log_decay, strength = _chunked(size, len(batch), *given)
     decays, shape = _decays(log_decay), [k.shape[1], group, k.shape[-1], d_v]
@@ -204,8 +225,11 @@ def _pair_gradients(
     between: tf.Tensor,
     strength: tf.Tensor,
 ) -> tuple[tf.Tensor, ...]:
-    """Gradients of q k^T, of k k^T, of the running sum of log_decay and of the strength, as far as
-    they come from pairs of tokens within a chunk. `dsystem` is the negative of a gradient."""
+    """Returns the parts of the gradients that come from pairs of tokens within a chunk.
+
+    They are the gradients of q k^T, of k k^T, of the cumulative sum of log_decay and of the
+    strength. `dsystem` is the negative of the gradient of the triangular system's matrix.
+    """
     is_earlier = _distances(between.shape[-1]) > 0
     dscores, dsystem = dweights * between, tf.where(is_earlier, -dsystem * between, 0.0)
     doverlaps = dsystem * strength
@@ -223,7 +247,10 @@ def _token_gradients(
     through_states: tuple[tf.Tensor, ...],
     within: tuple[tf.Tensor, ...],
 ) -> tuple[tf.Tensor, ...]:
-    """Adds what passes through the chunks' states to the gradients from `within` a chunk."""
+    """Returns the gradients of q, k, v, log_decay and strength.
+
+    It adds the parts that pass through the chunks' states to those from `within` each chunk.
+    """
     (q, k, v, strength, derrors, states, dlater), (entering, leaving, across) = inputs, decays
     (by_query, by_error, by_write), (dq, dk, dsums, dstrength) = through_states, within
     dheld = entering * _row_sums(by_error * k)
@@ -243,6 +270,7 @@ def _token_gradients(
 
 
 def _backward(size: int, dy: tf.Tensor, *others: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Computes the gradients from slices of `dy`, the three saved tensors and the five inputs."""
     rank, given = dy.shape.rank - 4, others[3:]
     states, solver, written = (_by_head(x, rank) for x in others[:3])
     q, k, v, log_decay, strength, dy = _chunked(size, rank, *given, dy)
@@ -275,7 +303,10 @@ def _backward(size: int, dy: tf.Tensor, *others: tf.Tensor) -> tuple[tf.Tensor, 
 
 
 class _DeltaRule(Op):
-    """Its last three outputs are what the gradient needs of each chunk."""
+    """Outputs the result, the last state, and three tensors that the backward pass needs.
+
+    Those are each chunk's first state, its `_solver` matrix and its tokens' corrections.
+    """
 
     why_whole = "The delta rule can be split only by heads and by batch. "
     is_untiled = True
@@ -323,10 +354,13 @@ def delta_rule(
     chunk_size: int,
     initial: mtf.Tensor | None = None,
 ) -> list[mtf.Tensor]:
-    """The float32 outputs, shaped as `v`, and the last state [batch..., heads, group, d_k, d_v].
+    """Runs the gated delta rule, and returns its float32 outputs and its last state.
 
-    `q` and `k` are [batch..., length, heads, d_k], `v` is [batch..., length, heads, group, d_v],
-    and the two gates are [batch..., length, heads, group]. A token whose gates are both zero leaves
-    the state as it is. `chunk_size` is a power of two. With an `initial` state it has no gradient.
+    `q` and `k` are [batch..., length, heads, d_k]. `v` and the outputs are
+    [batch..., length, heads, group, d_v]. `log_decay` and `strength` are
+    [batch..., length, heads, group], and a token for which both are zero leaves the state
+    unchanged. The state is [batch..., heads, group, d_k, d_v].
+
+    `chunk_size` must be a power of two. With an `initial` state the operation has no gradient.
     """
     return _DeltaRule(chunk_size, initial, q, k, v, log_decay, strength).outputs[:2]

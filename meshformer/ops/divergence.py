@@ -8,7 +8,8 @@ from meshformer.ops.fusion import fused
 from meshformer.ops.logits import MASKED, Chunk, ChunkedLoss, chunk_logits
 from meshformer.ops.reshaping import as_held
 
-# A model's hidden states, its table, its bias if it has one, and the cap of its logits or 0.
+# What makes a model's logits: its hidden states, its output table, its bias or None, and the soft
+# cap of its logits or 0.
 Factors = tuple[mtf.Tensor, mtf.Tensor, mtf.Tensor | None, float]
 
 
@@ -18,14 +19,17 @@ def _masked(logits: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
 
 @fused
 def _log_sums(student: tf.Tensor, teacher: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
-    """[2, rows]: each model's log partition function over this device's part of the vocabulary."""
+    """Returns each model's log-sum-exp over this device's part of the vocabulary, as [2, rows]."""
     return tf.stack([tf.reduce_logsumexp(_masked(x, is_real), 1) for x in (student, teacher)])
 
 
 def _log_probs(
     student: tf.Tensor, teacher: tf.Tensor, is_real: tf.Tensor, log_sums: tf.Tensor, beta: float
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The log-probabilities of the student, of the teacher and of their mixture."""
+    """Returns the log-probabilities of the student, of the teacher and of their mixture.
+
+    With a `beta` of 0 the student takes the place of the mixture, and with 1 the teacher does.
+    """
     log_z = tf.reduce_logsumexp(log_sums, 0)
     p, q = (_masked(x, is_real) - log_z[n][:, None] for n, x in enumerate((student, teacher)))
     if beta in (0, 1):
@@ -35,13 +39,16 @@ def _log_probs(
 
 
 def _kl_weights(beta: float) -> tuple[float, float]:
-    """The factors of the student's and of the teacher's KL divergence from the mixture."""
+    """Returns the weights of KL(student | mixture) and of KL(teacher | mixture) in the loss."""
     return (beta, 1 - beta) if beta in (0, 1) else (1 - beta, beta)
 
 
 @fused
 def _divergences(*arguments: tf.Tensor) -> tf.Tensor:
-    """[2, rows]: this device's terms of the student's and of the teacher's KL divergence."""
+    """Returns this device's terms of KL(student | mixture) and KL(teacher | mixture).
+
+    It takes the arguments of `_log_probs`, and the result is [2, rows].
+    """
     p, q, mixture = _log_probs(*arguments)
     return tf.stack([tf.reduce_sum(tf.exp(x) * (x - mixture), 1) for x in (p, q)])
 
@@ -96,9 +103,11 @@ class _Divergence(ChunkedLoss):
 def divergence(
     student: Factors, teacher: Factors, weights: mtf.Tensor, vocab_size: int, beta: float
 ) -> mtf.Tensor:
-    """The weighted sum over rows of `beta * KL(teacher | m) + (1 - beta) * KL(student | m)`.
+    """Returns the sum over rows of `weights` times the divergence between two models.
 
-    `m` is `beta * teacher + (1 - beta) * student`. At 0 the result is KL(teacher | student), and at
-    1 the reverse. Only the student gets a gradient, and ids from `vocab_size` on are left out.
+    A row's divergence is `beta * KL(teacher | m) + (1 - beta) * KL(student |
+    m)`, where the mixture `m` is `beta * teacher + (1 - beta) * student`. With a `beta` of 0 it is
+    KL(teacher | student), and with 1 the reverse. Only the student gets a gradient. Ids from
+    `vocab_size` on are padding, and are left out.
     """
     return _Divergence(student, teacher, weights, vocab_size, beta).output

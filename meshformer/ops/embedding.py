@@ -1,4 +1,4 @@
-"""Table look-up as a gather. Mesh TensorFlow's own is a product with a one-hot matrix."""
+"""Embedding look-up as a gather. Mesh TensorFlow's own multiplies by a one-hot matrix."""
 
 from meshformer.compat import mtf, tf
 from meshformer.ops import sums
@@ -32,6 +32,8 @@ class _Lookup(Op):
 
 
 class _Scatter(Op):
+    """The gradient of `_Lookup`, which adds each token's `dy` to its row of the table."""
+
     def __init__(self, dy: mtf.Tensor, ids: mtf.Tensor, table: mtf.Tensor) -> None:
         super().__init__("scatter", [dy, ids], [like(table)])
 
@@ -40,10 +42,11 @@ class _Scatter(Op):
         count = on.size(rows)
 
         def own_ids(ids: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-            # Negative ids are dropped.
+            # Rows of other devices get negative ids, which `unsorted_segment_sum` drops.
             return tf.where(ids - offset < count, ids - offset, -1)
 
-        # A sum that is pending on the table's own axis must be taken before rows are dropped.
+        # If the table's rows are split, a pending sum of `dy` may be over the same mesh axis. It
+        # must then be completed before each device drops the other devices' rows.
         dy, over = unreduced(dy) if on.axis(rows) is None else (dy, [])
         if on.axis(rows) is not None:
             ids = on.map(own_ids, ids, on.offset(rows))

@@ -1,8 +1,8 @@
-"""Attention in exact mode: each of its sums lies whole on one device, within one strip.
+"""Attention in exact mode, where each sum is taken on one device and within one strip.
 
-So keys and values are all-gathered where the length is split, and do not pass round a ring. The
-backward pass goes over the scores twice: by strips of queries for their gradient, and by strips of
-keys, against all queries, for the gradients of keys and values.
+So if the length is split, keys and values are all-gathered instead of passing round a ring. The
+backward pass computes the scores twice. Strips of queries against all keys give the gradient of the
+queries. Strips of keys against all queries give the gradients of the keys and the values.
 """
 
 import math
@@ -19,10 +19,10 @@ from meshformer.program.target import Tiling
 
 
 def _weighted_rows(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """`weights @ rows`, to which a row with the weight 0 makes no difference at all.
+    """Computes `weights @ rows` exactly, such that a row with the weight 0 affects no bit.
 
-    Each row gets a grid of its own, and its scale moves into the weights. One grid for all rows
-    would depend on keys that are masked, such as later ones or those of another example.
+    Each row is rounded to a grid of its own, and its scale moves into the weights. One grid for all
+    rows would depend on masked keys, such as later ones or those of another example.
     """
     scale, (weight_bits, row_bits) = sums.slice_scale(rows, [-1]), PEAKED_BITS
     rows = sums.on_grid(to_float32(rows) / scale, tf.ones([]), row_bits)
@@ -44,9 +44,11 @@ def _by_strips(
     reach: tuple[float, float],
     tiling: Tiling,
 ) -> tuple[tf.Tensor, ...]:
-    """Joins the results of `run(span, span of the others, part of own)` along the length of `own`.
+    """Cuts `own` into strips along its length, calls `run` on each, and joins the results.
 
-    Entry i of `own` meets only others from `i - reach[0]` to `i + reach[1]`.
+    `own` is the queries or the keys, and `others` is the length of the other side. Entry i of `own`
+    meets only the others from `i - reach[0]` to `i + reach[1]`. Each call is `run(the strip's
+    range, the range of the others, the strip)`.
     """
     *leading, count, _ = own.shape
     rows, parts = tiling.attention_rows, list[Sequence[tf.Tensor]]()
@@ -63,19 +65,20 @@ def _by_strips(
 
 
 def _transposed(x: tf.Tensor | None) -> tf.Tensor | None:
-    """Swaps the last two axes. A vector becomes a column."""
+    """Swaps the last two axes of `x`. A vector becomes a column, and None stays None."""
     if x is None:
         return None
     return x[:, None] if x.shape.rank == 1 else tf.linalg.matrix_transpose(x)
 
 
 class _Scores(kernel.LoweredConditions):
-    """One lowering's view of an attention's queries and keys, on its own device or on all."""
+    """Provides the conditions of the scores, with either the keys or the queries all-gathered."""
 
     def __init__(self, on: Devices, forward: "_ExactAttention", values: Conditions) -> None:
         super().__init__(on, forward.arguments, values)
         self._pattern = forward.pattern
-        # How far before and after itself a query may see, if query i stands at key i.
+        # How many positions before and after its own a query may see. Limits apply only if query i
+        # has the position of key i.
         self.reach = math.inf, math.inf
         is_aligned = self.length == self.memory and values.query_position is None
         if is_aligned and on.axis(self.length) is None:
@@ -83,13 +86,17 @@ class _Scores(kernel.LoweredConditions):
             self.reach = window, 0 if self._pattern.causal else window
 
     def whole(self, x: LaidOut, dim: mtf.Dimension, axis: int = -2) -> LaidOut:
-        """`x` with all of `dim`, which is its `axis`."""
+        """All-gathers `x` along the dimension `dim`, which is the negative `axis` of its slices."""
         if x is None or (over := self._on.axis(dim)) is None:
             return x
         return self._on.impl.allconcat(x, over, len(x.slice_shape) + axis)
 
     def conditions(self, all_keys: bool) -> list[LaidOut]:
-        """What `pairs` takes: for own queries and all keys, or for own keys and all queries."""
+        """Returns the laid-out arguments of `pairs`.
+
+        With `all_keys` they are for a device's own queries and all keys. Otherwise they are for its
+        own keys and all queries.
+        """
         queries = self.query_fields()
         keys = [self._on.indices(self.memory), self._values.key_segment]
         if all_keys:
@@ -134,7 +141,7 @@ class _ExactAttention(Op):
 
 
 def _bias_gradient_terms(dscores: tf.Tensor, pairs: Pairs) -> tf.Tensor:
-    """Each query's gradient of the bias, [batch..., heads, queries, distance]."""
+    """Returns each query's term of the bias's gradient, as [batch..., heads, queries, distance]."""
     assert pairs.bias is not None
     (*leading, queries, keys), width = dscores.shape, pairs.bias.shape[1]
     index = kernel.bias_index(pairs.bias[:1], pairs.queries, pairs.keys)[0]
@@ -210,12 +217,13 @@ class _ExactAttentionGradient(kernel.GradientOp):
 
 
 def _sink_terms(expected: tf.Tensor, log_sum: tf.Tensor, sinks: tf.Tensor) -> tf.Tensor:
+    """Returns each query's term of the gradient of its head's sink."""
     return tf.squeeze(-expected * tf.exp(sinks - log_sum), -1)
 
 
 def exact_attention(
     q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, conditions: Conditions, pattern: Pattern
 ) -> mtf.Tensor:
-    """`ops.attention` in exact mode."""
+    """Computes `ops.attention` in exact mode."""
     k, v = (repeat_heads(x, q.shape[-3]) for x in (k, v))
     return _ExactAttention([q, k, v, *conditions], pattern).output

@@ -1,7 +1,8 @@
-"""Experts in exact mode, with a capacity or without.
+"""Mixture-of-experts layers in exact mode, with or without an expert capacity.
 
-Each projection is an operation of its own, from a row for each of a token's choices to another such
-row. So the sums over a token's choices are ordinary ones, and only the products need tiles.
+Each projection is an operation of its own, whose input and output have one row for each choice of
+each token. So the sum over a token's choices is an ordinary sum, which exact mode already handles,
+and only the matrix products need the tiles of `ops.tiles`.
 """
 
 import math
@@ -20,12 +21,15 @@ from meshformer.program.exact import ON_GRID, grid_bits
 
 
 def _padded_rows(x: tf.Tensor) -> tf.Tensor:
-    """One row for each choice, and one of zeros for the rows that only fill a tile."""
+    """Flattens `x` to one row for each choice, and appends a row of zeros for a tile's padding."""
     return tf.pad(as_rows(x), [[0, 1], [0, 0]])
 
 
 class _Routes:
-    """One lowering's choices. Tokens are all-gathered along axes that split the experts too."""
+    """The tokens' choices, sorted into tiles for the experts of each device.
+
+    Tokens are all-gathered along the mesh axes that split both the tokens and the experts.
+    """
 
     def __init__(self, on: Devices, choices: mtf.Tensor, value: LaidOut, experts: Dims) -> None:
         self._on, dims = on, choices.shape.dims
@@ -50,9 +54,9 @@ class _Routes:
 
 
 class _ByExpert(Op):
-    """Multiplies each choice's row with its expert's matrix. A dropped choice gives zeros.
+    """Multiplies each choice's row of `x` by its expert's matrix. A dropped choice gives zeros.
 
-    `kernel` is [experts..., a, b]. The rows' last dimension is one of those two, and is summed.
+    `kernel` is [experts..., a, b]. The last dimension of `x` is either a or b, and is summed over.
     """
 
     def __init__(self, x: mtf.Tensor, kernel: mtf.Tensor, choices: mtf.Tensor) -> None:
@@ -94,7 +98,10 @@ class _ByExpert(Op):
 
 
 class _KernelGradient(Op):
-    """For each expert, the sum of the outer products of its choices' rows in `a` and in `b`."""
+    """The gradient of `_ByExpert`'s kernel.
+
+    For each expert, it sums the outer products of the rows of `a` and `b` that chose that expert.
+    """
 
     def __init__(
         self, a: mtf.Tensor, b: mtf.Tensor, choices: mtf.Tensor, kernel: mtf.Tensor
@@ -129,7 +136,7 @@ def _project(x: mtf.Tensor, projection: Projection, choices: mtf.Tensor) -> mtf.
     kernel, bias, a, b = projection
     y = _ByExpert(x, kernel, choices).output
     if bias is not None:
-        # A bias is a matrix of one row, whose input is always 1.
+        # The bias is applied as a matrix of one row, whose input is always 1.
         one = mtf.Dimension("bias_input", 1)
         rows = mtf.broadcast(bias, [*bias.shape.dims[:-1], one, bias.shape[-1]])
         y += _ByExpert(mtf.ones(x.mesh, [*choices.shape, one], x.dtype), rows, choices).output
@@ -144,7 +151,7 @@ def apply_exact_experts(
     down: Projection,
     activation: Activation,
 ) -> mtf.Tensor:
-    """`apply_grouped_experts` in exact mode."""
+    """Computes `apply_grouped_experts` in exact mode."""
     rows = mtf.broadcast(x, [*choices.shape, x.shape[-1]])
     hidden = activate(activation, *(_project(rows, up, choices) for up in ups))
     results = cast(_project(hidden, down, choices), tf.float32)

@@ -1,4 +1,4 @@
-"""One device's dropless experts, forward and backward, a tile at a time."""
+"""The forward and backward passes of one device's dropless experts, a tile at a time."""
 
 import functools
 import math
@@ -14,14 +14,15 @@ from meshformer.ops.routing import queue_positions
 from meshformer.ops.tiles import Tensors, Tile, TilePlan, Tiles
 from meshformer.program.grouped_product import GroupedProduct
 
-# A grouped tile of split experts has this many times their usual rows, so that one mostly does.
+# If the experts are split, a tile for a grouped product has this many times the expected number of
+# rows, so that one tile is usually enough.
 _HEADROOM = 1.25
 
 
 class Projection(NamedTuple):
     """One linear layer of all the experts: `x @ kernel + bias + x @ a.T @ b.T`.
 
-    Each part is a tensor whose first dimensions count the experts. `a` and `b` are an adapter.
+    The first dimensions of each part index the experts. `a` and `b` are a LoRA adapter.
     """
 
     kernel: Any
@@ -34,17 +35,18 @@ class Projection(NamedTuple):
 
 
 def parts_of(projections: Sequence[Projection]) -> list[Any]:
+    """Returns the tensors of all `projections` as one flat list, without those that are None."""
     return [x for projection in projections for x in projection if x is not None]
 
 
 def with_parts(projections: Sequence[Projection], parts: Sequence[Any]) -> list[Projection]:
-    """The inverse of `parts_of`, for other tensors in the same places."""
+    """Undoes `parts_of`: puts the flat list `parts` into the structure of `projections`."""
     given = iter(parts)
     return [projection.map(lambda _: next(given)) for projection in projections]
 
 
 def _padded_gates(gates: tf.Tensor) -> tf.Tensor:
-    """The gates of all choices, and a gate of zero for the rows that only fill a tile."""
+    """Flattens the gates of all choices, and appends a gate of zero for a tile's padding."""
     return tf.concat([tf.reshape(gates, [-1]), [0.0]], 0)
 
 
@@ -57,7 +59,10 @@ def _gated(x: tf.Tensor, gates: tf.Tensor) -> tf.Tensor:
 def _through_gates(
     activation: Activation, dhidden: tf.Tensor, gates: tf.Tensor, *linear: tf.Tensor
 ) -> tuple[tf.Tensor, ...]:
-    """The gated hidden units, and the gradients of the gates and of the `linear` parts."""
+    """Returns the hidden units times the `gates`, and the gradients of `gates` and of `linear`.
+
+    `linear` holds the inputs of the activation.
+    """
     inputs = [tf.identity(x) for x in (gates, *linear)]
     hidden = to_float32(apply_activation(activation, *inputs[1:])) * inputs[0][:, None]
     return tf.cast(hidden, dhidden.dtype), *tf.gradients(hidden, inputs, to_float32(dhidden))
@@ -65,23 +70,27 @@ def _through_gates(
 
 @dataclass(frozen=True)
 class TileKernel(TilePlan):
-    """If it `keeps` the inputs of the activation, the backward pass does not compute them again."""
+    """Runs one device's experts in a loop over tiles, each of which belongs to one expert.
+
+    If the forward pass `saves` the inputs of the activation, the backward pass does not recompute
+    them.
+    """
 
     activation: Activation
     saves: bool
 
     def _weights(self, tile: Tile, stack: tf.Tensor) -> tf.Tensor:
-        """What `_product` needs of all the experts' weights."""
+        """Returns the part of all experts' weights, `stack`, that `_product` needs for a tile."""
         return self.buffers.take_one(stack, tile.expert)
 
     def _product(
         self, tile: Tile, x: tf.Tensor, weights: tf.Tensor, transposed: bool = False
     ) -> tf.Tensor:
-        """Multiplies each row with its expert's weights."""
+        """Multiplies each row of `x` by its expert's weights."""
         return tf.matmul(x, weights, transpose_b=transposed)
 
     def _add_gradient(self, tile: Tile, total: tf.Tensor, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-        """Adds each row's part of the gradient of its expert's weights."""
+        """Adds a tile's `x.T @ dy` to its expert's entry of `total`, a gradient of weights."""
         return self.buffers.add_one(total, tile.expert, tf.matmul(x, dy, transpose_a=True))
 
     def _with_bias(self, tile: Tile, y: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
@@ -91,7 +100,7 @@ class TileKernel(TilePlan):
         return self._add_gradient(tile, total, tf.ones([dy.shape[0], 1], dy.dtype), dy)
 
     def _by_expert(self, projection: Projection) -> Projection:
-        """Each part as a stack of matrices, of which a bias's have one row."""
+        """Reshapes each part to [experts, rows, columns]. A bias has one row."""
         if projection.bias is not None:
             projection = projection._replace(bias=projection.bias[..., None, :])
         return projection.map(lambda x: tf.reshape(x, [self.num_local, *x.shape[-2:]]))
@@ -111,7 +120,7 @@ class TileKernel(TilePlan):
     def _project_back(
         self, tile: Tile, dy: tf.Tensor, own: Projection
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """The gradients of a projection's input, and of the product of that with `a`."""
+        """Returns the gradient of a projection's input `x`, and that of `x @ a.T` or None."""
         dx = self._product(tile, dy, own.kernel, transposed=True)
         if own.a is None:
             return dx, None
@@ -127,7 +136,7 @@ class TileKernel(TilePlan):
         dy: tf.Tensor,
         dlow: tf.Tensor | None,
     ) -> Projection:
-        """Adds to the gradients of those parts of a projection that have a total."""
+        """Adds a tile's terms to those of a projection's gradients, `totals`, that are not None."""
         kernel, bias, a, b = totals
         if kernel is not None:
             kernel = self._add_gradient(tile, kernel, x, dy)
@@ -142,9 +151,10 @@ class TileKernel(TilePlan):
     def forward(
         self, tiles: Tiles, x: tf.Tensor, gates: tf.Tensor, projections: Sequence[Projection]
     ) -> Tensors:
-        """The float32 results and, if it `keeps` them, the inputs of the activation.
+        """Returns the float32 result and then, if it `saves` them, the inputs of the activation.
 
-        The first of the `projections` leads down from the hidden units, and the others up to them.
+        The first of the `projections` is the down projection, and the others are the up
+        projections.
         """
         rows, (down, *ups) = as_rows(x), map(self._by_expert, projections)
         padded_gates = _padded_gates(gates)
@@ -175,8 +185,11 @@ class TileKernel(TilePlan):
         projections: Sequence[Projection],
         trains: Sequence[bool],
     ) -> Tensors:
-        """Float32 gradients of `x`, of the `gates`, and of each of the projections' parts that
-        `trains`. No other part's is ever formed."""
+        """Returns the float32 gradients of `x`, of the `gates` and of the weights that train.
+
+        `trains` has a flag for each tensor of `parts_of(projections)`. The gradient of a frozen
+        weight is never computed. `kept` is what `forward` has saved, if anything.
+        """
         rows, drows, stacks = as_rows(x), as_rows(dy), list(map(self._by_expert, projections))
         padded_gates = _padded_gates(gates)
 
@@ -214,11 +227,13 @@ class TileKernel(TilePlan):
 
 @dataclass(frozen=True)
 class GroupedKernel(TileKernel):
-    """Leaves the products of all its experts to the back end, as one `custom_call` for each weight.
+    """Runs all of a device's experts at once, with one grouped matrix product for each weight.
 
-    A GPU waits for the host before each trip of a loop whose length depends on values. With all the
-    experts here, there is one tile and no loop. Split experts get more rows or fewer as the routing
-    goes, and loop over as many tiles as they need: mostly one.
+    The products are custom calls, which the back end implements. They avoid a loop whose length
+    depends on the data, before each iteration of which a GPU waits for the host. If the device
+    holds all the experts, there is one tile and no loop. If the experts are split, a device's
+    number of rows depends on the routing, so it loops over as many tiles as it needs, which is
+    usually one.
     """
 
     custom_call: Callable[..., list[tf.Tensor]]
@@ -238,7 +253,7 @@ class GroupedKernel(TileKernel):
         return tiles, tiles * self.sizes[0]
 
     def sort(self, experts: tf.Tensor) -> Tiles:
-        """The experts' rows follow each other without gaps, and may cross into the next tile."""
+        """Sorts the choices by expert without padding, so an expert's rows may span two tiles."""
         (tiles, most), (size,) = self._upper_bounds, self.sizes
         bounds = tf.pad(
             tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(experts), experts, self.num_local)),
@@ -261,7 +276,7 @@ class GroupedKernel(TileKernel):
         return stack
 
     def _members(self, tile: Tile, like: tf.Tensor) -> tf.Tensor:
-        """[rows, experts], with a one where a row belongs to an expert."""
+        """Returns a [rows, experts] matrix with a one where a row belongs to an expert."""
         rows, ends = tf.range(like.shape[0])[:, None], tf.cumsum(tile.expert)
         return tf.cast((rows >= ends - tile.expert) & (rows < ends), like.dtype)
 

@@ -1,8 +1,11 @@
-"""Experts with a capacity: tokens are gathered by index, sent to them, and gathered back.
+"""Mixture-of-experts layers in which each expert has a fixed capacity.
 
-It is one operation because the way its buffers lie on the mesh depends on the layout, which named
-dimensions cannot say. Where one axis splits both experts and tokens, they move by all-to-all. Where
-it splits experts alone, each device serves its own and the results are summed.
+Tokens are gathered by index into a buffer with a fixed number of slots for each expert, and their
+results are gathered back. This is a single operation because the sharding of the buffers depends on
+the layout in a way that named dimensions cannot express.
+
+If a mesh axis splits both the experts and the tokens, the buffers move by all-to-all. If it splits
+only the experts, each device runs its own experts and the results are summed.
 """
 
 import math
@@ -34,26 +37,28 @@ def _products(rows: tf.Tensor, slots: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
 
 
 class ExpertAssignment(NamedTuple):
-    """One device's choices [tokens, choices], and its buffer's [experts..., slots]."""
+    """The mapping between one device's choices and the slots of its buffer, in both directions."""
 
+    # [tokens, choices]: the index of each choice's slot in the flattened buffer.
     slots: tf.Tensor
-    # 1.0 for a choice that has a slot here. The others point at the first slot.
+    # [tokens, choices]: 1.0 if the choice has a slot in this buffer. Other choices point at slot 0.
     assigned: tf.Tensor
-    # For each slot, its choice in the flattened list, or -1.
+    # [experts..., slots]: the index of each slot's choice among the flattened choices, or -1.
     sources: tf.Tensor
 
 
 class _Exchange:
     """Moves rows between [batch..., length, width] and buffers of [experts..., slots, width]."""
 
-    # The parts of an `ExpertAssignment`.
+    # The laid-out fields of an `ExpertAssignment`.
     assignment: tuple[LaidOut, ...]
 
     def __init__(self, on: Devices, tokens: Dims, experts: Dims, groups: Groups) -> None:
         self._on, self._experts = on, experts
         self._shape = [on.size(dim) for dim in tokens]
         self._exchanged = [dim for dim in experts if on.axis(dim) in on.axes(tokens)]
-        # The dimensions to all-reduce over: for a token's result, and for a weight's gradient.
+        # A token's result is all-reduced over the first of these, and a weight's gradient over the
+        # second.
         self.over_experts = [dim for dim in experts if dim not in self._exchanged]
         self.over_tokens = [dim for dim in tokens if on.axis(dim) not in on.axes(experts)]
         self._slots_per_expert = groups.slots(on, tokens)
@@ -79,7 +84,11 @@ class _Exchange:
         )
 
     def send(self, x: LaidOut, gates: LaidOut = None) -> LaidOut:
-        """Each slot gets its token's row. An empty one gets any row, or with `gates` zeros."""
+        """Copies each token's row of `x` into its slots, and sends the buffer to the experts.
+
+        With `gates`, each row is multiplied by its gate and an empty slot gets zeros. Without them,
+        an empty slot gets an arbitrary row.
+        """
 
         def fill(x: tf.Tensor, gates: tf.Tensor | None, *assignment: tf.Tensor) -> tf.Tensor:
             slots, _, sources = assignment
@@ -97,13 +106,14 @@ class _Exchange:
         return buffer
 
     def send_back(self, buffer: LaidOut) -> LaidOut:
+        """Returns a buffer from the experts' devices to those of its tokens."""
         for dim in reversed(self._exchanged):
             axes = len(self._experts), self._experts.index(dim)
             buffer = self._on.impl.alltoall(buffer, self._on.axis(dim), *axes)
         return buffer
 
     def combine(self, buffer: LaidOut, gates: LaidOut = None) -> LaidOut:
-        """For each token, the sum of its slots in a buffer that was brought back."""
+        """Sums each token's slots of a buffer from `send_back`, weighted by any `gates`."""
 
         def combine(
             buffer: tf.Tensor, gates: tf.Tensor | None, *assignment: tf.Tensor
@@ -123,7 +133,7 @@ class _Exchange:
 
 
 class _SavedTensors(NamedTuple):
-    """What the gradient needs of the forward pass."""
+    """The tensors that the forward pass saves for the backward pass."""
 
     assignment: tuple[LaidOut, ...]
     inputs: LaidOut
@@ -133,8 +143,11 @@ class _SavedTensors(NamedTuple):
 
 
 class _Experts(Op):
-    """The second output carries what the gradient needs. Its declared dimensions only make the
-    layout check refuse two of them on one mesh axis."""
+    """The operation behind `apply_experts`.
+
+    Its second output is not an ordinary tensor, and is lowered to `_SavedTensors`. The dimensions
+    that it declares only make the layout check refuse two of them on one mesh axis.
+    """
 
     def __init__(self, inputs: list[mtf.Tensor], activation: Activation, groups: Groups) -> None:
         x, _, _, down, *_ = inputs
@@ -216,9 +229,11 @@ def apply_experts(
     activation: Activation,
     groups: Groups,
 ) -> mtf.Tensor:
-    """For each token, the sum over its choices of `gate * activation(x @ up) @ down`.
+    """Returns, for each token, the sum over its choices of `gate * activation(x @ up) @ down`.
 
-    `ups` are [experts..., d_model, hidden]; a second one makes a gated unit. `choices` are what
-    `admit` gave for `groups`.
+    `x` is [batch..., length, d_model], and `gates` and `choices` are [batch..., length, choice...].
+    `choices` must come from `admit` with the same `groups`. Each of `ups` is
+    [experts..., d_model, hidden], and a second one makes a gated unit. `down` is
+    [experts..., hidden, d_model].
     """
     return _Experts([x, gates, choices, down, *ups], activation, groups).output

@@ -1,14 +1,16 @@
-"""Tensors in fixed point, for the sums over a stack's layers in exact mode.
+"""Fixed-point tensors, for the sums over a stack's layers in exact mode.
 
-Unrolled layers, a loop and a pipeline each add up such terms in another order, and none of them
-sees all terms at once, so they cannot agree on a grid first. Here the grids are fixed: a value is
-cut into a few float64 words, each a multiple of its own unit, and words add without rounding.
+Unrolled layers, a loop and a pipeline each add the layers' terms in a different order. None of them
+sees all terms at once, so they cannot first choose a grid from the largest term, as `ops.sums`
+does. Here the grids are fixed instead. A value is split into a few float64 *words*, each a multiple
+of its own unit, and words add without rounding.
 """
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, LaidOut, Op, to_float32
 
-# Each word has 41 bits, which leaves room for 4,096 terms. Together they reach up to 2 ** 64.
+# Each word uses 41 of float64's 53 bits, so 4,096 terms can be added. Together the words represent
+# values up to 2 ** 64.
 _UNITS = [2.0**exponent for exponent in (23, -18, -59, -100)]
 WORDS = mtf.Dimension("fixed_point_words", len(_UNITS))
 
@@ -47,15 +49,18 @@ class _FromWords(Op):
 
 
 def to_words(x: mtf.Tensor) -> mtf.Tensor:
-    """`x` with the dimension `WORDS` in front. Sums of such tensors are exact."""
+    """Converts `x` to fixed point, with a new first dimension `WORDS`. Such tensors add exactly."""
     return _ToWords(x).output
 
 
 def from_words(words: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
-    """The value of `words`. Its gradient is in words again, so several of those add exactly."""
+    """Converts `words` back to floats. The gradient is in fixed point, so gradients add exactly."""
     return _FromWords(words, dtype, None).output
 
 
 def read_with_words(x: mtf.Tensor, words: mtf.Tensor) -> mtf.Tensor:
-    """`x` itself, whose gradient goes to `words`, which is `to_words(x)`."""
+    """Returns the value of `x`, but sends its gradient to `words`, which must be `to_words(x)`.
+
+    The gradients from all layers that read `x` in this way then add exactly.
+    """
     return _FromWords(words, x.dtype, x).output

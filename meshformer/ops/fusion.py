@@ -1,6 +1,6 @@
-"""Elementwise kernels: traced once for each shape, and compiled with XLA where they are large.
+"""Fused elementwise kernels, which are traced once for each shape and compiled by XLA if large.
 
-Matrix products stay outside them, with oneDNN, which is faster on a CPU.
+Matrix products generally stay outside these kernels, because oneDNN runs them faster on a CPU.
 """
 
 import functools
@@ -16,6 +16,7 @@ COMPILE_FROM = 2**15
 
 
 def _traced(kernel: Callable[..., Any], arguments: tuple[Any, ...], compiled: bool) -> Any:
+    """Traces `kernel` into a function of the tensors in `arguments`, with the rest as constants."""
     flat = tf.nest.flatten(arguments)
     specs = [tf.TensorSpec(x.shape, x.dtype) for x in flat if isinstance(x, tf.Tensor)]
     constants = [[] if isinstance(x, tf.Tensor) else [x] for x in flat]
@@ -27,8 +28,8 @@ def _traced(kernel: Callable[..., Any], arguments: tuple[Any, ...], compiled: bo
         return kernel(*tf.nest.pack_sequence_as(structure, values))
 
     on_tensors.__name__ = kernel.__name__.strip("_")
-    # Left as a call, a kernel is set up once and not again at every place that uses it. But for
-    # the single position of a decoding step, the call would cost more than the work.
+    # A kernel that is not inlined is set up once, however many places call it. But for the single
+    # position of a decoding step, the call would cost more than the work.
     inlined = not compiled and specs[0].shape.as_list()[-2:-1] == [1]
     function = tf.function(
         on_tensors,
@@ -41,9 +42,11 @@ def _traced(kernel: Callable[..., Any], arguments: tuple[Any, ...], compiled: bo
 
 
 def fused(kernel: Kernel, size_factor: int = 1) -> Kernel:
-    """Arguments are tensors, hashable constants, or tuples of those.
+    """Decorates a TensorFlow function so that it runs as one fused kernel.
 
-    A kernel that gains little by fusing is compiled only from `size_factor` times the usual size.
+    The function's arguments must be tensors, hashable constants, or tuples of those. XLA compiles
+    it if its largest tensor has at least `size_factor * COMPILE_FROM` elements. Raise `size_factor`
+    for a kernel that gains little from fusion.
     """
     functions: dict[tuple[Any, ...], Any] = {}
 

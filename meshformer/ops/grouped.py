@@ -1,7 +1,8 @@
-"""Experts without a capacity, on a mesh.
+"""Dropless mixture-of-experts layers on a mesh. `expert_kernels` has each device's computation.
 
-Where one axis splits both experts and tokens, the tokens are all-gathered and their results
-reduce-scattered: an all-to-all of fixed shape would need memory for the worst case.
+If a mesh axis splits both the experts and the tokens, the tokens are all-gathered and their results
+are reduce-scattered. An all-to-all has a fixed shape, so it would need memory for the worst
+routing.
 """
 
 import itertools
@@ -25,19 +26,23 @@ from meshformer.ops.variables import is_trained
 
 
 def _is_trained(x: mtf.Tensor) -> bool:
+    """Returns whether `x` is computed from any variable that the optimizer updates."""
     op = x.operation
     return is_trained(op) if isinstance(op, mtf.Variable) else any(map(_is_trained, op.inputs))
 
 
 class _Resharding:
-    """Brings each input to the devices that need it, and each gradient back."""
+    """All-gathers the inputs that a device's experts need, and scatters results and gradients."""
 
     def __init__(self, on: Devices, op: "_Grouped") -> None:
         self._on, self._op = on, op
         self.gathered = [dim for dim in op.tokens if on.axis(dim) in on.axes(op.experts)]
 
     def _cuts(self, tensor: mtf.Tensor) -> list[tuple[int, int]]:
-        """d_model is all-gathered too, since the loop over tiles cannot hold a collective."""
+        """Returns each (mesh axis, tensor axis) along which `tensor` is all-gathered.
+
+        They include d_model, because the loop over tiles cannot contain a collective.
+        """
         dims = (dim for dim in (*self.gathered, self._op.d_model) if dim in tensor.shape.dims)
         pairs = ((self._on.axis(dim), tensor.shape.dims.index(dim)) for dim in dims)
         return [(axis, index) for axis, index in pairs if axis is not None]
@@ -48,7 +53,11 @@ class _Resharding:
         return x
 
     def scatter(self, x: LaidOut, tensor: mtf.Tensor) -> LaidOut:
-        """A device's part of a sum over tokens or over experts, and over their hidden units."""
+        """Completes the sum of the devices' partial results `x`, and shards it like `tensor`.
+
+        A weight's gradient is summed over the tokens, and anything else over the experts. A tensor
+        without the hidden dimension is summed over that too.
+        """
         on, op, dims = self._on, self._op, tensor.shape.dims
         own_tokens = [dim for dim in op.tokens if dim not in self.gathered]
         summed = own_tokens if op.experts[0] in dims else op.experts
@@ -58,7 +67,10 @@ class _Resharding:
 
 
 class _Grouped(Op):
-    """Its second output is as that of `ops.experts`: it carries what the gradient needs."""
+    """The operation behind `apply_grouped_experts`.
+
+    As in `ops.experts`, its second output carries the tensors that are saved for the backward pass.
+    """
 
     def __init__(
         self,
@@ -85,9 +97,10 @@ class _Grouped(Op):
         tokens = math.prod(dim.size if dim in gathered else on.size(dim) for dim in self.tokens)
         top_k = self.inputs[0].size // mtf.Shape(self.tokens).size
         num_local, rows = math.prod(map(on.size, self.experts)), on.target.tiling.expert_rows
-        # Under recomputation the gradient reads the tape of a copy of this operation.
+        # Under recomputation, the gradient reads the saved tensors of a copy of this operation.
         is_read = self._gradient_op is not None and self._gradient_op.inputs[1].operation is self
-        # Split experts keep no products: memory for the worst case would grow with the mesh.
+        # Split experts save no activations, because the memory for the worst routing would grow
+        # with the mesh.
         saves = is_read and num_local == experts
         buffers = Buffers() if on.target.mesh_impl == "xla" else InPlaceBuffers()
         settings = tokens, top_k, experts, num_local, rows, buffers, self._activation, saves
@@ -119,7 +132,8 @@ class _GroupedGradient(Op):
         _, x, gates, *parts = forward.inputs
         self.trains = [_is_trained(part) for part in parts]
         wanted = [x, gates, *itertools.compress(parts, self.trains)]
-        # The tape is no ordinary tensor, and a quantized weight waits for the first input.
+        # `dy` comes first because a quantized weight waits for the first input, and the saved
+        # tensors are not an ordinary tensor that it could wait for.
         inputs = [dy, forward.outputs[1], x, gates, *parts]
         super().__init__("experts_gradient", inputs, [like(tensor) for tensor in wanted])
         self._forward = forward
@@ -139,8 +153,11 @@ class _GroupedGradient(Op):
 
 
 def gathers_tokens(op: mtf.Operation) -> bool:
-    """Whether `op` all-gathers its inputs along d_model, and along any axis that splits both the
-    tokens and the experts."""
+    """Returns whether `op` runs dropless experts or their gradient, and so all-gathers its inputs.
+
+    It gathers them along d_model, and along any mesh axis that splits both the tokens and the
+    experts.
+    """
     return isinstance(op, _Grouped | _GroupedGradient)
 
 
@@ -152,10 +169,10 @@ def apply_grouped_experts(
     down: Projection,
     activation: Activation,
 ) -> mtf.Tensor:
-    """As `apply_experts`, with a slot for every choice. A token names an expert at most once.
+    """Works like `apply_experts`, but without a capacity, so that it drops no choice.
 
-    Any projection may have an adapter. `down` has no bias, which each device that holds some of the
-    hidden units would add again.
+    A token may choose an expert at most once. Any projection may have an adapter. `down` must have
+    no bias, because every device that holds some of the hidden units would add it again.
     """
     assert down.bias is None
     return _Grouped(choices, x, gates, [down, *ups], activation).output

@@ -1,8 +1,8 @@
-"""Guesses a row's next tokens from its own text, so that one step can check several.
+"""Speculative decoding by prompt lookup, which lets one step check several guessed tokens.
 
-Texts repeat names and phrases. Where a row's last two tokens have stood together before, the
-tokens that followed them then are the guesses. A guess counts only if it is the very token that
-the model chooses there, so the output is the same as without guesses.
+Texts repeat names and phrases. If a row's last two tokens have occurred together earlier in the
+row, the tokens that followed them are the guesses. A guess is accepted only if the model chooses
+that same token, so the output is the same as without guesses.
 """
 
 from meshformer.compat import mtf, tf
@@ -40,10 +40,11 @@ class _Propose(Op):
 def propose(
     history: mtf.Tensor, position: mtf.Tensor, remaining: mtf.Tensor, step: mtf.Dimension
 ) -> list[mtf.Tensor]:
-    """The ids and the positions [batch..., step] of a step: a row's last id, and then guesses.
+    """Returns the ids and the positions of a step, each [batch..., step].
 
-    `history` has each row's ids up to its `position`. A row gets no more places than it has
-    `remaining` tokens, and the position of an empty place is -1.
+    A row's first entry is its last token, and the others are guesses. `history` holds each row's
+    ids up to and including its `position`. A row gets at most `remaining` entries, and an unused
+    entry has the position -1.
     """
     return _Propose([history, position, remaining], step).outputs
 
@@ -70,8 +71,10 @@ class _Accept(Op):
 def accept(
     ids: mtf.Tensor, positions: mtf.Tensor, chosen: mtf.Tensor, ends: mtf.Tensor
 ) -> list[mtf.Tensor]:
-    """How many of each row's `chosen` tokens stand, and whether the last of those is in `ends`.
+    """Returns how many of each row's `chosen` tokens are valid, and whether the row has ended.
 
-    A token stands if every guess that it was chosen after was right.
+    `ids` and `positions` come from `propose`, and `chosen` has the model's next token for each. A
+    token is valid if all guesses before it were right and none of them ended the row. A row has
+    ended if its last valid token is in `ends`.
     """
     return _Accept([ids, positions, chosen, ends]).outputs

@@ -1,4 +1,4 @@
-"""The hash of `program.hashing` on tensors. It gives the same bits."""
+"""The hash of `program.hashing` for TensorFlow tensors. Both versions give the same bits."""
 
 from meshformer.compat import tf
 from meshformer.program.hashing import GOLDEN, ROUNDS
@@ -13,12 +13,12 @@ def _mix(x: tf.Tensor) -> tf.Tensor:
 
 
 def fold(key: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-    """As `fold_array`, for int32 or uint32 tensors."""
+    """Mixes `index` into `key`, as `fold_array` does. Both are int32 or uint32 tensors."""
     mixed = _mix(tf.cast(index, tf.uint32) + tf.constant(GOLDEN, tf.uint32))
     return _mix(tf.cast(key, tf.uint32) + mixed)
 
 
 def dropout_factor(keys: tf.Tensor, rate: float) -> tf.Tensor:
-    """0 with probability `rate`, and otherwise what keeps the mean at 1."""
+    """Turns random uint32 `keys` into 0 with probability `rate`, and else into 1 / (1 - rate)."""
     kept = keys >= tf.constant(int(rate * 2**32), tf.uint32)
     return tf.where(kept, 1 / (1 - rate), 0.0)

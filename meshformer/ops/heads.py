@@ -32,7 +32,10 @@ class _Rotate(Op):
 
 
 def rotate(x: mtf.Tensor, cos: mtf.Tensor, sin: mtf.Tensor) -> mtf.Tensor:
-    """Turns as many leading entries of each head as the tables are wide, and keeps the rest."""
+    """Applies rotary position embeddings to `x`, with the tables of `layers.rotary`.
+
+    If the tables are narrower than a head, only that many leading entries of each head are rotated.
+    """
     return _Rotate(x, cos, sin, 1.0).output
 
 
@@ -57,12 +60,12 @@ class _JoinHalves(Op):
 
 
 def halves(x: mtf.Tensor, half: mtf.Dimension) -> list[mtf.Tensor]:
-    """The first and the second half of each head, both with the last dimension `half`."""
+    """Splits each head into its first and second half, both with the last dimension `half`."""
     return _Halves(x, half).outputs
 
 
 def _sources(on: Devices, heads: mtf.Dimension, memory_heads: mtf.Dimension) -> LaidOut:
-    """For each of a device's heads, which of that device's memory heads serves it."""
+    """Returns, for each query head of a device, the local index of its key and value head."""
     if on.axis(memory_heads) not in (None, on.axis(heads)):
         raise ValueError(
             "the layout may split memory_heads only over the mesh axis that splits heads."
@@ -74,6 +77,7 @@ def _sources(on: Devices, heads: mtf.Dimension, memory_heads: mtf.Dimension) -> 
 def for_each_head(
     on: Devices, x: LaidOut, heads: mtf.Dimension, memory_heads: mtf.Dimension
 ) -> LaidOut:
+    """Copies keys or values from `memory_heads` to each of a device's query `heads`."""
     sources = _sources(on, heads, memory_heads)
     return on.map(lambda x, sources: tf.gather(x, sources, axis=-3), x, sources)
 
@@ -81,7 +85,7 @@ def for_each_head(
 def for_each_group(
     on: Devices, dy: LaidOut, heads: mtf.Dimension, memory_heads: mtf.Dimension
 ) -> LaidOut:
-    """The gradient of `for_each_head`."""
+    """Sums `dy` over the query heads of each memory head. It is the gradient of `for_each_head`."""
 
     def add_up(dy: tf.Tensor, sources: tf.Tensor) -> tf.Tensor:
         *batch, count, length, d_kv = dy.shape
@@ -89,7 +93,8 @@ def for_each_group(
         total = tf.matmul(groups[None], tf.reshape(dy, [-1, count, length * d_kv]))
         return tf.reshape(total, [*batch, groups.shape[0], length, d_kv])
 
-    # One grid serves all heads, so that it is the same wherever a group's heads lie.
+    # Exact mode uses one grid for all heads, so the grid does not depend on which devices hold a
+    # group's heads.
     total = sums.total(
         on,
         add_up,
@@ -122,5 +127,5 @@ class _SumHeads(Op):
 
 
 def repeat_heads(x: mtf.Tensor, heads: mtf.Dimension) -> mtf.Tensor:
-    """Gives each head the keys or values of its group's memory head."""
+    """Repeats the keys or values of grouped-query attention, so each of `heads` has its own."""
     return x if x.shape[-3] == heads else _RepeatHeads(x, heads).output

@@ -1,7 +1,8 @@
-"""The base of the losses that never hold the whole logits.
+"""The base class of the losses that never hold all the logits at once.
 
-Logits exist for a chunk of rows at a time, and their gradient is taken while they are still in
-the cache. Over a split vocabulary, devices exchange a few numbers a row and never the logits.
+The logits are computed for one chunk of rows at a time, and their gradient is taken while they are
+still in the processor's cache. If the vocabulary is split, the devices exchange a few numbers for
+each row, and not the logits.
 """
 
 import functools
@@ -19,14 +20,14 @@ from meshformer.ops.sums import Factor
 from meshformer.ops.variables import is_trained
 from meshformer.program.exact import ON_GRID, grid_bits
 
-# Stands in for minus infinity, which would turn a slice of nothing but padding into NaN.
+# The logit of a padding id. Minus infinity would give NaN on a device that holds only padding.
 MASKED = -1e30
-# In exact mode, a grid with fewer bits than this gets a second one for what it rounds off.
+# In exact mode, a grid with fewer bits than this gets a second grid for the rounding errors.
 _ENOUGH_BITS = 20
 
 
 class Chunk(NamedTuple):
-    """Some rows. `logits` and `ids` are of this device's part of the vocabulary."""
+    """A chunk of rows. `logits` and their `ids` cover only this device's part of the vocabulary."""
 
     logits: LaidOut
     targets: LaidOut
@@ -36,23 +37,28 @@ class Chunk(NamedTuple):
 
 @fused
 def _capped(logits: tf.Tensor, cap: float, as_in_decoding: bool) -> tf.Tensor:
+    """Returns `cap * tanh(logits / cap)`. With `as_in_decoding` it rounds as decoding does."""
     logits = to_float32(logits)
     return cap * tf.tanh(logits * (1 / cap) if as_in_decoding else logits / cap)
 
 
 @fused
 def _before_cap(dlogits: tf.Tensor, capped: tf.Tensor, cap: float) -> tf.Tensor:
+    """Turns the gradient of the `capped` logits into that of the logits before the cap."""
     return tf.cast(to_float32(dlogits) * (1 - tf.square(capped / cap)), dlogits.dtype)
 
 
 def chunk_logits(
     on: Devices, x: LaidOut, table: LaidOut, bias: LaidOut, cap: float, depth: mtf.Dimension
 ) -> LaidOut:
-    """`x @ table.T + bias` for a matrix of rows, and with a `cap`, `cap * tanh(that / cap)`."""
+    """Returns the logits `x @ table.T + bias` for `x` of [rows, depth].
+
+    With a nonzero `cap`, each logit z becomes `cap * tanh(z / cap)`.
+    """
     multiply = functools.partial(tf.matmul, transpose_b=True)
     logits = sums.total(on, multiply, on.axes([depth]), Factor(x, [1]), Factor(table, [1]))
     if on.target.exact:
-        # Decoding adds the bias in float32.
+        # Decoding adds the bias in float32, and exact mode must give the same bits.
         logits = on.map(to_float32, logits)
     if bias is not None:
         logits = on.map(lambda x, bias: x + tf.cast(bias, x.dtype), logits, bias)
@@ -60,7 +66,7 @@ def chunk_logits(
 
 
 def _product(dlogits: tf.Tensor, x: tf.Tensor | None = None) -> tf.Tensor:
-    """The table's gradient or, without `x`, the bias's."""
+    """Returns a chunk's term of the table's gradient or, without `x`, of the bias's gradient."""
     return tf.reduce_sum(dlogits, 0) if x is None else matmul(dlogits, x, flip_a=True)
 
 
@@ -70,17 +76,19 @@ def _add_product(total: tf.Tensor | None, dlogits: tf.Tensor, x: tf.Tensor | Non
 
 
 def _running_scale(scale: tf.Tensor | None, dlogits: tf.Tensor, _: object) -> tf.Tensor:
-    """The scale of each column of the `dlogits` of all chunks so far."""
+    """Updates `scale`, each column's `sums.slice_scale` over the `dlogits` of all chunks."""
     own = sums.slice_scale(dlogits, [0])
     return own if scale is None else tf.maximum(scale, own)
 
 
 class ChunkedLoss(Op):
-    """Gives the sum of the rows' losses times their `weights`. A subclass writes `of_chunk`.
+    """Outputs the sum of the rows' losses times their `weights`. Subclasses define `chunk_loss`.
 
-    `targets` has the dimensions of `weights`, and perhaps more after them. The `others` reach
-    `of_chunk` whole. `row_types` are those of further outputs, with one value for each row.
-    The logits are divided by the `temperature`.
+    `factors` are the hidden states `x`, the output table and the bias or None. The logits are
+    capped by `cap`, and then divided by the `temperature`. `targets` has the dimensions of
+    `weights`, and perhaps more after them. The tensors in `others` are passed to `chunk_loss`
+    without being cut into chunks. Each of `row_types` adds an output of that type, with one value
+    for each row.
     """
 
     def __init__(
@@ -104,11 +112,14 @@ class ChunkedLoss(Op):
     def chunk_loss(
         self, on: Devices, chunk: Chunk, with_gradient: bool, *others: LaidOut
     ) -> tuple[LaidOut, list[LaidOut], LaidOut | None]:
-        """Each row's loss, the further outputs, and the total's gradient for the logits."""
+        """Returns each row's loss, the outputs for `row_types`, and the gradient of the logits.
+
+        The gradient is that of the weighted total, and is None unless `with_gradient` is set.
+        """
         raise NotImplementedError
 
     def trained_factors(self) -> list[int]:
-        """The places of those of `x`, the table and the bias that need a gradient."""
+        """Returns the indices, within (`x`, table, bias), of the factors that need a gradient."""
 
         def is_frozen(x: mtf.Tensor) -> bool:
             return isinstance(x.operation, mtf.Variable) and not is_trained(x.operation)
@@ -116,11 +127,14 @@ class ChunkedLoss(Op):
         return [index for index, x in enumerate(self.arguments[:3]) if x and not is_frozen(x)]
 
     def gradients_of_total(self) -> list[mtf.Tensor | None]:
-        """The total's gradients for `x`, the table and the bias, with None for a frozen weight."""
+        """Returns the total's gradients for `x`, the table and the bias, with None if frozen.
+
+        They become further outputs of this operation, which computes them along with the loss.
+        """
         for index in self.trained_factors():
             if index not in self._gradients:
                 x = self.arguments[index]
-                # From now on the forward pass also gives this gradient of the total.
+                # The weights' gradients are summed over the chunks, so they are float32.
                 self._gradients[index] = self.add_output(x.shape, tf.float32 if index else x.dtype)
         return [self._gradients.get(index) for index in range(3)]
 
@@ -156,7 +170,7 @@ class ChunkedLoss(Op):
         ids, table = on.indices(vocab), on.map(tf.cast, table, dtype)
 
         def run(piece: LaidOut, target: LaidOut, weight: LaidOut) -> tuple[LaidOut, ...]:
-            """`of_chunk` for some rows of `x`, with the gradient from before any cap."""
+            """Runs `chunk_loss` on rows of `x`, with the gradient for the uncapped logits."""
             capped = chunk_logits(on, piece, table, bias, self.cap, depth)
             chunk = Chunk(self._tempered(on, capped), target, weight, ids)
             loss, by_row, dlogits = self.chunk_loss(on, chunk, bool(self._gradients), *others)
@@ -172,6 +186,7 @@ class ChunkedLoss(Op):
         losses, further, dxs, totals = list[LaidOut](), [], list[LaidOut](), dict[int, LaidOut]()
         chunks = list(zip(*(on.map(split, rows) for rows in (x, targets, weights)), strict=True))
         for piece, target, weight in chunks:
+            # A barrier keeps XLA from starting a chunk before the previous one is finished.
             if dxs:
                 earlier = [losses[-1], dxs[-1], *totals.values()]
                 losses[-1], dxs[-1], *passed, piece, target = on.after(earlier, piece, target)
@@ -202,6 +217,7 @@ class ChunkedLoss(Op):
         return *results, *(on.pending(total, over_rows) for total in totals.values())
 
     def _tempered(self, on: Devices, x: LaidOut) -> LaidOut:
+        """Divides logits, or their gradient, by the temperature."""
         if self.temperature == 1:
             return x
         return on.map(lambda x: tf.cast(to_float32(x) / self.temperature, x.dtype), x)
@@ -214,9 +230,9 @@ class ChunkedLoss(Op):
         run: Callable[..., tuple[LaidOut, ...]],
         scales: dict[int, LaidOut],
     ) -> list[LaidOut]:
-        """The gradients of the table and the bias, from a second pass over the chunks.
+        """Returns the exact gradients of the table and the bias, from a second pass.
 
-        With a single chunk, XLA sees that it has computed the logits' gradient before.
+        With a single chunk, XLA reuses the logits' gradient from the first pass.
         """
         rows = self.arguments[4].shape
         over, bits = on.axes(rows), grid_bits(rows.size, 2)

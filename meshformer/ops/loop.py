@@ -1,10 +1,11 @@
-"""Equal blocks as one loop, so that a deep stack is built and compiled as one block.
+"""Runs equal blocks of layers as one loop, so that a deep stack is compiled as a single block.
 
-The graph stays flat. It holds the first block between a `Begin` and an `End`, and each tensor that
-crosses that border passes through an operation that says how. The gradient of each such operation
-is another, so `mtf.gradients` builds the backward loop as if the block ran once.
+The graph stays a flat list of operations, and holds only the first block, between a `Begin` and an
+`End`. Each tensor that enters or leaves the loop passes through a `Border` operation, which says
+whether it is shared by the blocks, cut into their parts, or summed over them. The gradient of each
+`Border` is another `Border`, so `mtf.gradients` builds the backward loop as if the block ran once.
 
-A pipeline is such a loop whose blocks lie on different devices. Its body sees one microbatch.
+A pipeline is such a loop with its blocks on different devices. Its body sees one microbatch.
 """
 
 import contextlib
@@ -26,13 +27,13 @@ from meshformer.ops.variables import variable_info
 
 
 def blocks_of(variable: mtf.Variable) -> Blocks | None:
-    """The blocks for which a variable stands, if it or its owner was made in a loop."""
+    """Returns the blocks of the loop in which a variable, or a slot's weight, was made, or None."""
     return variable_info(variable_info(variable).owner or variable).blocks
 
 
 @dataclass(frozen=True)
 class Stacked:
-    """The lowering of a tensor that has a value for each block, on a first axis of its own."""
+    """The lowering of a tensor that has a value for each block, stacked on an extra first axis."""
 
     value: LaidOut
 
@@ -43,22 +44,23 @@ class Stacked:
 
 @dataclass(frozen=True)
 class Microbatches(Stacked):
-    """The same, with a value for each microbatch."""
+    """The lowering of a tensor that has a value for each microbatch, stacked on a first axis."""
 
 
 def microbatch_of(x: mtf.Tensor) -> mtf.Dimension | None:
+    """Returns the first dimension of `x` if it counts microbatches, and otherwise None."""
     return next((dim for dim in x.shape.dims[:1] if dim.name == MICROBATCH_DIM), None)
 
 
 def all_microbatches(on: Devices, x: LaidOut, tensor: mtf.Tensor) -> LaidOut:
-    """Each stage sees every microbatch of a `tensor`, on a first axis."""
+    """Gives each stage all microbatches of `x`, the lowering of `tensor`, on a first axis."""
     if not (dim := microbatch_of(tensor)):
         return on.map(tf.expand_dims, x, 0)
     return x if (axis := on.axis(dim)) is None else on.impl.allconcat(x, axis, 0)
 
 
 class Border(Op):
-    """An operation at the edge of a loop."""
+    """The base class of the operations through which a tensor enters or leaves a loop."""
 
     def __init__(self, x: mtf.Tensor, blocks: Blocks, dims: Dims | None = None) -> None:
         name = type(self).__name__.strip("_").lower()
@@ -70,7 +72,10 @@ class Border(Op):
 
 
 class Begin(Border):
-    """The tensor that each block gets from the one before it; if `reverse`, after it."""
+    """Begins a loop. Its output is the tensor that each block gets from the previous block.
+
+    The backward pass's loop has `reverse` set, and runs the blocks from the last to the first.
+    """
 
     reverse = False
 
@@ -79,6 +84,8 @@ class Begin(Border):
 
 
 class End(Border):
+    """Ends a loop. Its input goes to the next block, and its output is the last block's result."""
+
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
         (dx,) = self._opposite(Begin, dy)
         dx.operation.reverse = True
@@ -86,7 +93,7 @@ class End(Border):
 
 
 class _Shared(Border):
-    """Before a loop: a tensor that all blocks read."""
+    """Passes a tensor into a loop, where all blocks read the same value."""
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
         return self._opposite(Sum, dy)
@@ -96,14 +103,14 @@ class _Shared(Border):
 
 
 class Sum(Border):
-    """After a loop: the sum of a tensor over the blocks, which the loop itself takes."""
+    """Passes a tensor out of a loop, summed over the blocks. The loop's lowering takes the sum."""
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
         return self._opposite(_Shared, dy)
 
 
 class _Microbatch(Border):
-    """Before a pipeline: the part of a tensor that goes with the microbatch at hand."""
+    """Passes a tensor into a pipeline, where the body sees only the current microbatch's part."""
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
         return self._opposite(SumByMicrobatch, dy)
@@ -113,11 +120,11 @@ class _Microbatch(Border):
 
 
 class SumByMicrobatch(Sum):
-    """After a pipeline: that sum for each microbatch."""
+    """Passes a tensor out of a pipeline, summed over the blocks separately for each microbatch."""
 
 
 class _Cut(Border):
-    """Before a loop: each block's equal part of a tensor's first dimension."""
+    """Passes a tensor into a loop, where each block sees an equal part of its first dimension."""
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
         return self._opposite(_Joined, dy)
@@ -128,7 +135,7 @@ class _Cut(Border):
 
 
 class _Joined(Border):
-    """After a loop: each block's value of a tensor, one after the other."""
+    """Passes a tensor out of a loop, with the blocks' values concatenated in order."""
 
     def compute(self, on: Devices, x: Stacked) -> LaidOut:
         shape, stages = on.impl.slice_shape(self.output.shape), self.blocks.stages
@@ -145,20 +152,24 @@ class _Joined(Border):
 
 
 def each_block(x: mtf.Tensor, blocks: Blocks) -> list[mtf.Tensor]:
-    """After a loop: the values that a tensor had in it. No gradient passes through them."""
+    """Returns the value that `x`, a tensor of a loop's body, had in each block.
+
+    No gradient passes through the results.
+    """
     return unstack(_Joined(x, blocks, [mtf.Dimension("blocks", len(blocks)), *x.shape]).output)
 
 
 def loops_of(operations: Sequence[mtf.Operation]) -> list[list[mtf.Operation]]:
-    """The operations from each `Begin` to its `End`."""
+    """Returns the operations of each loop, from its `Begin` to its `End`."""
     borders = [index for index, op in enumerate(operations) if isinstance(op, Begin | End)]
     return [list(operations[i : j + 1]) for i, j in zip(borders[::2], borders[1::2], strict=True)]
 
 
 def carried_inputs(graph: mtf.Graph, weights: Sequence[mtf.Tensor]) -> list[mtf.Tensor]:
-    """The inputs of the loops that `weights` act on.
+    """Returns the input of each loop whose result depends on any of `weights`.
 
-    A block passes a gradient to the one before it, even if nothing before the loop needs one.
+    Their gradients must be requested along with those of the weights. Each block passes a gradient
+    to the previous one, even if nothing before the loop needs it.
     """
     reached, inputs = set(weights), []
     for op in graph.operations:
@@ -172,13 +183,13 @@ def carried_inputs(graph: mtf.Graph, weights: Sequence[mtf.Tensor]) -> list[mtf.
 
 
 def _differs_by_iteration(op: mtf.Operation) -> bool:
-    # A model that runs its stack twice finds the variables of the first loop.
+    # If a model runs its stack twice, the second loop reads the first loop's variables.
     is_stack = isinstance(op, mtf.Variable) and bool(blocks_of(op))
     return is_stack or isinstance(op, _Cut | _Microbatch)
 
 
 class LayerLoop:
-    """Builds one loop."""
+    """Builds one loop over `blocks`. `run` builds the body, which may call the other methods."""
 
     def __init__(self, blocks: Blocks, mesh: mtf.Mesh) -> None:
         self.blocks, self._mesh = blocks, mesh
@@ -188,6 +199,7 @@ class LayerLoop:
 
     @contextlib.contextmanager
     def _before_loop(self) -> Iterator[None]:
+        """Moves the operations that are built in this context to just before the loop."""
         count = len(self._operations)
         yield
         made, self._operations[count:] = self._operations[count:], []
@@ -195,14 +207,14 @@ class LayerLoop:
         self._start += len(made)
 
     def part(self, x: mtf.Tensor) -> mtf.Tensor:
-        """In the body: this block's part of the first dimension of a tensor from outside."""
+        """Returns the current block's part of the first dimension of `x`, a tensor from outside."""
         first, *rest = x.shape.dims
         with self._before_loop():
             part = mtf.Dimension(first.name, first.size // len(self.blocks))
             return _Cut(x, self.blocks, [part, *rest]).output
 
     def microbatch(self, x: mtf.Tensor) -> mtf.Tensor:
-        """For the body: the rows of a tensor from outside that the block is working on."""
+        """Returns the current microbatch of `x`, a tensor from outside, or `x` if it has none."""
         if self.blocks.stages > 1 and microbatch_of(x) and x not in self._microbatches:
             with self._before_loop():
                 self._microbatches[x] = _Microbatch(x, self.blocks, x.shape.dims[1:]).output
@@ -211,13 +223,14 @@ class LayerLoop:
         return self._microbatches.get(x, x)
 
     def constant(self, values: Sequence[int]) -> mtf.Tensor:
-        """In the body: this block's uint32."""
+        """Returns a uint32 scalar that is `values[i]` in block i."""
         with self._before_loop():
             array = np.array(values, np.uint32)
             table = mtf.import_tf_tensor(self._mesh, array, [("blocks", len(array))])
             return _Cut(table, self.blocks, []).output
 
     def _check(self, op: mtf.Operation) -> None:
+        """Refuses an operation that would mean something else in a loop than in unrolled layers."""
         is_tied = isinstance(op, mtf.Variable) and len(set(self.blocks.names(op.name))) == 1
         if is_tied:
             cause = "is a variable outside its own layer's scope"
@@ -232,7 +245,10 @@ class LayerLoop:
         raise MeshformerError(f"{op.name} {cause}, so its layer cannot run in a loop. {remedy}")
 
     def _check_reuse(self, inside: list[mtf.Operation]) -> None:
-        """A loop gets an earlier loop's weights iteration by iteration, so the two must match."""
+        """Refuses to share weights with an earlier loop that has other blocks or microbatches.
+
+        A loop reads an earlier loop's weights iteration by iteration, so the two must match.
+        """
         read = {x.operation for op in inside for x in op.inputs}
         for earlier in loops_of(self._operations[: self._start]):
             if not any(isinstance(op, mtf.Variable) and op in read for op in earlier):
@@ -251,7 +267,10 @@ class LayerLoop:
                 )
 
     def run(self, body: Callable[[mtf.Tensor], mtf.Tensor], x: mtf.Tensor) -> mtf.Tensor:
-        """`x = body(x)` for each block. Each variable that `body` makes is one for each block."""
+        """Builds the loop that runs `x = body(x)` for each block, and returns the last `x`.
+
+        `body` is called once. Each variable that it creates stands for one variable in each block.
+        """
         state = graph_state(self._mesh.graph)
         state.loop = self
         has_microbatches = self.blocks.stages > 1 and microbatch_of(x) is not None

@@ -1,4 +1,4 @@
-"""The output projection and its cross-entropy as one operation."""
+"""The output projection and its cross-entropy, fused so that they never hold all the logits."""
 
 import math
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def _masked(logits: tf.Tensor, ids: tf.Tensor, settings: _Settings) -> tf.Tensor
 
 
 def _target_logits(logits: tf.Tensor, targets: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-    """Each target's logit, or zero where another device holds it."""
+    """Returns the logit of each row's target, or zero if another device holds that id."""
     column = targets - ids[0]
     held = tf.clip_by_value(column, 0, logits.shape[1] - 1)
     return tf.where(tf.equal(column, held), tf.gather(logits, held, batch_dims=1), 0.0)
@@ -37,8 +37,11 @@ def _target_logits(logits: tf.Tensor, targets: tf.Tensor, ids: tf.Tensor) -> tf.
 def _statistics(
     logits: tf.Tensor, targets: tf.Tensor, ids: tf.Tensor, settings: _Settings
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """exp(logit - largest), and by row: the largest, the sum of those, the wanted logit (smoothed)
-    and the best id. All are of this device's part of the vocabulary."""
+    """Returns `exp(logits - largest)` and the rows' statistics, for this device's ids alone.
+
+    The statistics are [3 or 4, rows]: the largest logit, the sum of the exponentials, the target's
+    logit after label smoothing and, if `with_accuracy` is set, the id of the largest logit.
+    """
     logits = to_float32(logits)
     target, real = _target_logits(logits, targets, ids), ids < settings.vocab_size
     if settings.smoothing:
@@ -49,7 +52,7 @@ def _statistics(
     exponentials = tf.exp(logits - largest[:, None])
     rows = [largest, tf.reduce_sum(exponentials, 1), target]
     if settings.with_accuracy:
-        # Exact, since ids are below 2^24.
+        # Ids are below 2 ** 24, so float32 holds them exactly.
         rows.append(to_float32(tf.argmax(logits, 1, tf.int32) + ids[0]))
     return exponentials, tf.stack(rows)
 
@@ -57,7 +60,7 @@ def _statistics(
 def _exact_statistics(
     on: Devices, chunk: Chunk, over: list[int], settings: _Settings
 ) -> tuple[LaidOut, LaidOut]:
-    """`_statistics` of the whole vocabulary, which lies along the mesh axes `over`."""
+    """Computes `_statistics` exactly for the whole vocabulary, which the mesh axes `over` split."""
     logits, targets, _, ids = chunk
     target = sums.selected(on, on.map(_target_logits, logits, targets, ids), over)
     if smoothing := settings.smoothing:
@@ -80,7 +83,10 @@ def _exact_statistics(
 
 @fused
 def _combine(parts: tf.Tensor, settings: _Settings) -> tuple[tf.Tensor, ...]:
-    """Statistics [devices, kind, rows] to the log partition function, the loss and the best id."""
+    """Combines all devices' `_statistics`, which are [devices, 3 or 4, rows].
+
+    Returns each row's log partition function, its loss and, if the statistics have it, its best id.
+    """
     largest, sums, target, *best = tf.unstack(parts, axis=1)
     top = tf.reduce_max(largest, 0)
     log_z = top + tf.math.log(tf.reduce_sum(sums * tf.exp(largest - top), 0))
@@ -104,6 +110,7 @@ def _logits_gradient(
     settings: _Settings,
     dtype: tf.DType,
 ) -> tf.Tensor:
+    """Returns the weighted total's gradient for the logits, from `logits` or `exponentials`."""
     factor = weights * (1 + 2 * settings.z_loss * log_z)
     if logits is None:
         factor *= tf.exp(statistics[0] - log_z)
@@ -118,7 +125,7 @@ def _logits_gradient(
 
 
 class _SoftmaxLoss(ChunkedLoss):
-    """Gives the weighted total and then, if the settings ask, each row's best id and its loss."""
+    """Outputs the weighted total and then, if the settings ask, each row's best id and its loss."""
 
     def __init__(
         self,
@@ -158,11 +165,12 @@ class _SoftmaxLoss(ChunkedLoss):
 
 
 class _RowLosses(_SoftmaxLoss):
-    """The same operation where the gradient comes from each row's loss, and not from the total.
+    """A `_SoftmaxLoss` that is differentiated through each row's loss, and not through the total.
 
-    That gradient is not known during the forward pass, so the backward pass computes the logits
-    again: it is the gradient of the total whose weights are the rows' upstream gradients.
-    A frozen table needs no second pass, since the gradient of a row of `x` is only scaled.
+    The rows' upstream gradients are not known during the forward pass, so the backward pass
+    computes the logits again. It takes the gradient of a total whose weights are those upstream
+    gradients. If the table and the bias are frozen, no second pass is needed, because each row's
+    upstream gradient only scales that row's gradient of `x`.
     """
 
     def backward(self, *grads: mtf.Tensor) -> list[mtf.Tensor | None]:
@@ -188,11 +196,14 @@ def softmax_loss(
     bias: mtf.Tensor | None = None,
     cap: float = 0.0,
 ) -> tuple[mtf.Tensor, mtf.Tensor | None]:
-    """The weighted sum of the cross-entropies of `x @ table.T + bias`, and if asked the best ids.
+    """Returns the weighted sum of the cross-entropies of the logits `x @ table.T + bias`.
 
-    `x` is [rows..., depth] and `table` [vocab, depth]. Ids from `vocab_size` on are padding: they
-    get no probability and no share of the smoothing. With a `cap`, each logit z becomes
-    `cap * tanh(z / cap)`.
+    The second result is each row's most likely id if `with_accuracy` is set, and otherwise None.
+
+    `x` is [rows..., depth], `table` is [vocab, depth], and `targets` and `weights` are [rows...].
+    Ids from `vocab_size` on are padding: they get no probability and no share of the label
+    `smoothing`. Each row's loss includes `z_loss` times the square of its log partition function.
+    With a `cap`, each logit z becomes `cap * tanh(z / cap)`.
     """
     padded = vocab_size < table.shape[0].size
     settings = _Settings(
@@ -231,7 +242,7 @@ def token_losses(
     bias: mtf.Tensor | None = None,
     cap: float = 0.0,
 ) -> list[mtf.Tensor]:
-    """The best id and the cross-entropy of each row, for the arguments of `softmax_loss`."""
+    """Returns each row's most likely id and its cross-entropy. See `softmax_loss` for arguments."""
     return _row_losses(x, table, targets, vocab_size, bias, cap, with_accuracy=True)
 
 
@@ -244,11 +255,14 @@ def token_log_probs(
     cap: float = 0.0,
     temperature: float = 1.0,
 ) -> mtf.Tensor:
-    """Each target's log-probability under `softmax(x @ table.T + bias)`, in float32.
+    """Returns each target's log-probability under `softmax(x @ table.T + bias)`, in float32.
 
-    The arguments are those of `softmax_loss`, and the result has the dimensions of `targets`. It is
-    differentiable in `x`, `table` and `bias`, and neither pass holds the whole logits. The logits
-    are divided by the `temperature` last, as a sampler divides them.
+    `x` is [rows..., depth] and `table` is [vocab, depth]. `targets` and the result are [rows...].
+    Ids from `vocab_size` on are padding, and get no probability. With a `cap`, each logit z becomes
+    `cap * tanh(z / cap)`. The logits are divided by the `temperature` last, as in sampling.
+
+    The result is differentiable in `x`, `table` and `bias`, and neither the forward nor the
+    backward pass holds all the logits at once.
     """
     (losses,) = _row_losses(x, table, targets, vocab_size, bias, cap, False, temperature)
     return losses * -1.0

@@ -1,4 +1,4 @@
-"""The recurrence of an LSTM, in float32. A device runs whole rows, so it needs no exchange."""
+"""The recurrence of an LSTM, in float32. Each device runs whole rows, with no communication."""
 
 from meshformer.compat import mtf, tf
 from meshformer.ops import sums
@@ -6,7 +6,7 @@ from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
 from meshformer.ops.fusion import fused
 from meshformer.program.exact import ON_GRID
 
-# Keras's order: input, forget, candidate, output.
+# The gates are in Keras's order: input, forget, candidate, output.
 GATES = mtf.Dimension("lstm_gates", 4)
 # A state is the output h and the cell c.
 STATE_PARTS = mtf.Dimension("lstm_parts", 2)
@@ -15,7 +15,7 @@ Pair = tuple[tf.Tensor, tf.Tensor]
 
 
 def _by_time(x: tf.Tensor, length: int, width: int) -> tf.Tensor:
-    """[batch..., length, ...] as float32 [length, rows, width]."""
+    """Rearranges [batch..., length, ...] into float32 [length, rows, width]."""
     return tf.transpose(tf.reshape(to_float32(x), [-1, length, width]), [1, 0, 2])
 
 
@@ -30,7 +30,10 @@ def _arranged(
     segment: tf.Tensor | None,
     initial: tf.Tensor | None,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor, Pair]:
-    """The arguments by time. `active` is 0 where a state stays, and `keep` where it restarts."""
+    """Returns `z`, `kernel`, two masks and the initial (h, c), arranged for a scan over time.
+
+    The mask `active` is 0 where the state stays unchanged, and `keep` is 0 where it is reset.
+    """
     *_, length, gates, units = z.shape
     z = _by_time(z, length, gates * units)
     active = keep = tf.ones([length, z.shape[1], 1])
@@ -70,10 +73,10 @@ def _forward(given: tf.Tensor, *others: tf.Tensor) -> Pair:
 def _backward(
     dy: tf.Tensor, states: tf.Tensor, given: tf.Tensor, *others: tf.Tensor
 ) -> tuple[tf.Tensor, ...]:
-    """The gradient of `given`, and the two float32 factors of the kernel's gradient."""
+    """Returns the gradient of `given`, and the two float32 factors of the kernel's gradient."""
     z, kernel, active, keep, initial = _arranged(given, *others)
     length, units = dy.shape[-2:]
-    # With every state known, the gates of all positions take one product and no loop.
+    # All states are known by now, so one matrix product gives the gates of all positions.
     h, c = (
         keep * tf.concat([first[None], _by_time(part, length, units)[:-1]], 0)
         for first, part in zip(initial, tf.unstack(states, axis=-3), strict=True)
@@ -151,10 +154,13 @@ def recurrence(
     segment: mtf.Tensor | None = None,
     initial: mtf.Tensor | None = None,
 ) -> list[mtf.Tensor]:
-    """The outputs [batch..., length, units], and the states [batch..., 2, length, units].
+    """Runs an LSTM over the length, and returns its outputs and its states at every position.
 
-    `z` [batch..., length, 4, units] is the inputs' part of the gates, and `kernel` [units, 4,
-    units] makes the last output's part. The state begins as `initial` or zeros, stays as it is
-    where `real` is 0, and restarts where `segment` changes. No gradient passes through the states.
+    The outputs are [batch..., length, units], and the states (h, c) are
+    [batch..., 2, length, units]. No gradient passes through the returned states.
+
+    `z` [batch..., length, 4, units] is the inputs' contribution to the gates, and `kernel`
+    [units, 4, units] is the recurrent weight. The state begins as `initial` or as zeros. It stays
+    unchanged where `real` is 0, and is reset to zeros where `segment` changes.
     """
     return _Recurrence(z, kernel, real, segment, initial).outputs

@@ -1,4 +1,4 @@
-"""RMS norm and LayerNorm over the last dimensions, which may be split."""
+"""RMSNorm and LayerNorm over a tensor's last dimensions, which a layout may split."""
 
 from collections.abc import Sequence
 
@@ -44,7 +44,7 @@ def _normalize(
 
 
 def _merged(on: Devices, dims: Dims, *xs: LaidOut) -> Sequence[LaidOut]:
-    """Tensors that end with `dims`, with those as one axis."""
+    """Flattens the last dimensions `dims` of each of `xs` into one axis."""
     if len(dims) == 1:
         return xs
     return [on.map(lambda x: tf.reshape(x, [*x.shape[: -len(dims)], -1]), x) for x in xs]
@@ -55,6 +55,8 @@ def _shaped_like(on: Devices, x: LaidOut, tensor: mtf.Tensor) -> LaidOut:
 
 
 class _RmsNorm(Op):
+    """Outputs the normalized tensor, and each row's inverse RMS for the backward pass."""
+
     def __init__(self, x: mtf.Tensor, scale: mtf.Tensor, epsilon: float) -> None:
         rows = x.shape.dims[: -scale.shape.ndims]
         super().__init__("rms_norm", [x, scale], [like(x), (rows, tf.float32)])
@@ -111,7 +113,7 @@ class _RmsNormGradient(Op):
 
 
 def rms_norm(x: mtf.Tensor, scale: mtf.Tensor, epsilon: float) -> mtf.Tensor:
-    """`scale * x / sqrt(mean(x^2) + epsilon)`, with a float32 `scale`.
+    """Returns `scale * x / sqrt(mean(x^2) + epsilon)`, for a float32 `scale`.
 
     The mean is over the dimensions of `scale`, which are the last ones of `x`.
     """
@@ -121,13 +123,14 @@ def rms_norm(x: mtf.Tensor, scale: mtf.Tensor, epsilon: float) -> mtf.Tensor:
 
 
 def _from_plain_operations(x: mtf.Tensor, scale: mtf.Tensor, epsilon: float) -> mtf.Tensor:
-    """The fused kernels above hide their sums, which exact mode has to see."""
+    """Computes `rms_norm` unfused, since exact mode must see the sums that fused kernels hide."""
     rows = x.shape.dims[: -scale.shape.ndims]
     inverse = mtf.rsqrt(mtf.reduce_mean(mtf.square(x), output_shape=rows) + epsilon)
     return x * inverse * scale
 
 
 def layer_norm(x: mtf.Tensor, scale: mtf.Tensor, epsilon: float) -> mtf.Tensor:
+    """Subtracts the mean over the last dimension of `x` and applies `rms_norm`, with no bias."""
     if graph_state(x.graph).exact:
         wide = cast(x, tf.float32)
         centered = wide - mtf.reduce_mean(wide, reduced_dim=x.shape[-1])

@@ -1,4 +1,4 @@
-"""Frozen weights that devices hold in 4 bits, and dequantize each time that they use them."""
+"""Frozen weights that the devices store in 4 bits (NF4), and dequantize at each use."""
 
 import math
 from collections.abc import Sequence
@@ -14,16 +14,18 @@ from meshformer.program.initializers import Initializer
 
 
 class QuantizedWeight(mtf.Variable):
-    """To the graph it is a float32 weight, whose value is made from its codes where it is read.
+    """A variable that the graph sees as float32, and that is dequantized wherever it is read.
 
     `mark_matrix` says which dimensions are its matrices' inputs (the rows) and outputs (the
-    columns). Any input that the operation has only tells it when to run: see `delay_reads`.
+    columns). If the operation has an input, that input only determines when it runs: see
+    `delay_reads`.
     """
 
-    # The entries of its first dimension whose inputs are the columns.
+    # The indices along the first dimension whose matrices have their inputs in the columns.
     transposed: tuple[int, ...] = ()
 
     def matrices(self, partition: Partition) -> nf4.Matrices:
+        """Returns the axes of its matrices, and refuses a `partition` that cannot be stored."""
         dims = self.shape.dims
         if self.transposed and partition.axes[0]:
             raise MeshformerError(
@@ -45,10 +47,11 @@ class QuantizedWeight(mtf.Variable):
 
 
 def _depending_on(on: Devices, x: LaidOut, words: LaidOut) -> LaidOut:
-    """The same words, which XLA believes to depend on `x`.
+    """Returns `words` unchanged, but with a false dependency on `x` that XLA cannot remove.
 
-    XLA drops from a barrier whatever is not read after it. So the words are made to read an element
-    of `x`, under a condition that is false, which the barrier hides.
+    A plain barrier is not enough, since XLA drops from it whatever is not read afterwards. So a
+    `tf.where` chooses between an element of `x` and the words, under a condition that is always
+    false and that a barrier hides from XLA.
     """
     element = on.map(lambda x: tf.cast(tf.reshape(x, [-1])[0], tf.int32), x)
     element, never = on.after([element, on.map(tf.constant, False)])
@@ -56,7 +59,7 @@ def _depending_on(on: Devices, x: LaidOut, words: LaidOut) -> LaidOut:
 
 
 def quantized_weight(mesh: mtf.Mesh, name: str, dims: Dims, initializer: Initializer) -> mtf.Tensor:
-    """As `mtf.get_variable`, for a `QuantizedWeight`."""
+    """Creates or reuses a `QuantizedWeight`, as `mtf.get_variable` does a plain variable."""
     full_name, known = f"{tf1.get_variable_scope().name}/{name}", mesh.graph.name_to_variable
     if full_name not in known:
         shape, dtype = mtf.Shape(list(dims)), mtf.VariableDType(tf.float32)
@@ -65,32 +68,33 @@ def quantized_weight(mesh: mtf.Mesh, name: str, dims: Dims, initializer: Initial
 
 
 def mark_transposed(weight: mtf.Tensor, entries: Sequence[int]) -> None:
-    """Says that these entries of a weight's first dimension map its columns to its rows.
+    """Marks `entries` of a weight's first dimension as matrices whose inputs are the columns.
 
-    That is the opposite of what `mark_matrix` means, and it decides which values share a scale.
+    `mark_matrix` takes the rows as the inputs. The difference matters only to a quantized weight,
+    where it decides which values share a scale.
     """
     if isinstance(weight.operation, QuantizedWeight):
         weight.operation.transposed = tuple(entries)
 
 
 def bytes_per_value(variable: mtf.Variable) -> float:
-    """How much memory a variable takes for each of its elements."""
+    """Returns the bytes of device memory that a variable takes for each of its elements."""
     is_quantized = isinstance(variable, QuantizedWeight)
     return nf4.BYTES_PER_VALUE if is_quantized else variable.slice_dtype.size
 
 
 def delay_reads(graph: mtf.Graph) -> None:
-    """Makes each quantized weight of a finished graph wait for the activations that it meets.
+    """Makes each quantized weight of a finished graph wait for the activations it is used with.
 
     Dequantizing would otherwise depend on nothing that a step computes. XLA could then do it for
-    all layers at the start, or once for two passes or for all of decoding's tokens, and keep the
+    all layers at the start, or once for both passes or for all decoded tokens, and would keep the
     whole model in float32.
     """
     operations = graph.operations
     times = {op: time for time, op in enumerate(operations)}
 
     def first_activation(weight: QuantizedWeight) -> list[mtf.Tensor]:
-        """The first computed tensor from before the weight that is combined with its value."""
+        """Returns a list of the first earlier computed tensor that is combined with `weight`."""
         start, reached = times[weight], {weight}
         for op in operations[start + 1 :]:
             if any(x.operation in reached for x in op.inputs):
@@ -106,14 +110,18 @@ def delay_reads(graph: mtf.Graph) -> None:
 
 
 def _fields(words: tf.Tensor, bits: int, count: int) -> tf.Tensor:
-    """[slices, words] to the first `count` numbers of `bits` that each slice's words hold."""
+    """Unpacks the first `count` integers of `bits` bits from each row of [slices, words]."""
     shifts = tf.range(0, 8 * nf4.WORD.itemsize, bits)
     fields = tf.bitwise.right_shift(words[..., None], shifts)
     return tf.reshape(tf.bitwise.bitwise_and(fields, 2**bits - 1), [words.shape[0], -1])[:, :count]
 
 
 def _levels(codes: tf.Tensor) -> tf.Tensor:
-    """Each bit of a code halves the candidates. Unlike a gather, that vectorizes on any device."""
+    """Returns the NF4 level of each code.
+
+    Each bit of a code selects half of the remaining levels. Unlike a gather, that vectorizes on any
+    device.
+    """
     levels = list(nf4.LEVELS)
     for bit in range(nf4.CODE_BITS):
         is_set = tf.not_equal(tf.bitwise.bitwise_and(codes, 1 << bit), 0)
@@ -124,7 +132,7 @@ def _levels(codes: tf.Tensor) -> tf.Tensor:
 
 @fused
 def _unpack(words: tf.Tensor, packing: nf4.Packing) -> tf.Tensor:
-    """[slices, words] to [slices, sizes...], as `Packing.unpack` does on the host."""
+    """Dequantizes [slices, words] to [slices, sizes...], as `Packing.unpack` does on the host."""
     count, sizes, order = words.shape[0], packing.sizes, packing.order
     codes, scales, phases = tf.split(words, packing.sections, 1)
     scales = tf.reshape(tf.bitcast(scales, tf.float32), [count * packing.runs, packing.blocks])
@@ -133,8 +141,8 @@ def _unpack(words: tf.Tensor, packing: nf4.Packing) -> tf.Tensor:
         places = phases + tf.range(0, packing.run_length, packing.group)
         scales = tf.gather(scales, places // nf4.BLOCK, batch_dims=1)
 
-    # The scales are brought into the order of the codes while they are still few. Along the last
-    # of the inputs' axes, each then serves `width` values.
+    # The scales are transposed into the codes' order before they are broadcast, while they are
+    # still few. Each then serves `width` values along the last of the input axes.
     last = order[-1]
     width = math.gcd(packing.group, sizes[last])
     scales = tf.tile(tf.reshape(scales, [-1, 1]), [1, packing.group // width])
@@ -146,9 +154,9 @@ def _unpack(words: tf.Tensor, packing: nf4.Packing) -> tf.Tensor:
 
 
 def dequantize(words: tf.Tensor, held: nf4.Nf4, cuts: Sequence[tuple[int, int]]) -> tf.Tensor:
-    """The values of the words of several slices, which follow each other in one vector.
+    """Dequantizes several slices, whose `words` are concatenated in one vector, and joins them.
 
-    Each cut gives a number of slices and the axis along which to join them, the outermost first.
+    Each of `cuts` is a number of slices and the axis along which to join them, the outermost first.
     """
     counts = [count for count, _ in cuts]
     sections = tf.split(tf.reshape(words, [math.prod(counts), -1]), held.lengths, 1)

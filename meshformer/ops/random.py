@@ -1,4 +1,8 @@
-"""Dropout and uniform noise that are the same on every mesh."""
+"""Dropout and uniform noise that are the same on every mesh.
+
+Each random value is a hash of its seed, a salt and its global indices, so every device computes its
+slice of the same whole draw.
+"""
 
 from typing import Any, TypeAlias
 
@@ -10,14 +14,16 @@ from meshformer.ops.hashing import dropout_factor, fold
 
 # For each axis of a slice: its size if the noise varies along it, and otherwise 1.
 Sizes = tuple[int, ...]
-# What tells one draw from another: a number or, in a loop, a tensor.
+# A number that distinguishes draws with the same seeds. In a loop it is a tensor, since each block
+# needs its own.
 Salt: TypeAlias = int | mtf.Tensor
 
 
 def _keys(sizes: Sizes, seeds: tf.Tensor, salt: tf.Tensor, *offsets: Index | None) -> tf.Tensor:
-    """Keys that broadcast against a slice whose leading axes are those of `seeds`.
+    """Returns random uint32 keys that broadcast against a slice.
 
-    Each further axis has an offset, which is None where the noise is shared.
+    The slice's leading axes are those of `seeds`. Each further axis has an offset, which is the
+    global index of its first entry, or None if the noise is the same along that axis.
     """
     keys = tf.reshape(fold(seeds, salt), [*seeds.shape, *[1] * len(offsets)])
     for axis, (size, offset) in enumerate(zip(sizes, offsets, strict=True)):
@@ -28,7 +34,7 @@ def _keys(sizes: Sizes, seeds: tf.Tensor, salt: tf.Tensor, *offsets: Index | Non
 
 
 class _Noise(Op):
-    """An operation whose output has the dimensions of its seeds, and then more."""
+    """The base of the random operations, whose output begins with the dimensions of the seeds."""
 
     def __init__(
         self,
@@ -44,11 +50,12 @@ class _Noise(Op):
         self.varied = varied
 
     def key_parts(self, on: Devices, seeds: LaidOut, salt: LaidOut) -> list[Any]:
+        """Returns the arguments of `_keys` for the output's slices."""
         dims = self.output.shape[self.arguments[1].shape.ndims :]
         sizes = tuple(on.size(dim) if dim in self.varied else 1 for dim in dims)
         offsets = [on.offset(dim) if dim in self.varied else None for dim in dims]
         if salt is None:
-            # As a tensor, so that all layers share one kernel.
+            # The salt is passed as a tensor, so that all layers share one traced kernel.
             salt = on.map(lambda: tf.constant(self._salt, tf.uint32))
         return [sizes, seeds, salt, *offsets]
 
@@ -75,8 +82,11 @@ class _Dropout(_Noise):
 
 
 def dropout(x: mtf.Tensor, seeds: mtf.Tensor, salt: Salt, rate: float, varied: Dims) -> mtf.Tensor:
-    """Drops by a mask that differs by `salt`, along `varied`, and along the dimensions of `seeds`,
-    with which `x` begins."""
+    """Zeroes entries of `x` with probability `rate`, and divides the others by `1 - rate`.
+
+    `x` must begin with the dimensions of `seeds`. The mask varies along those and along `varied`,
+    and is broadcast along all others. Each `salt` gives a different mask.
+    """
     return _Dropout(x, seeds, salt, rate, varied).output if rate else x
 
 
@@ -93,12 +103,12 @@ class _Keys(_Noise):
 
 
 def random_keys(seeds: mtf.Tensor, salt: Salt, varied: Dims) -> mtf.Tensor:
-    """Random uint32 with the dimensions of `seeds`, then `varied`."""
+    """Returns random uint32 values with the dimensions of `seeds`, followed by `varied`."""
     return _Keys(seeds, salt, varied).output
 
 
 def uniform(seeds: mtf.Tensor, salt: Salt, varied: Dims) -> mtf.Tensor:
-    """Random float32 in [0, 1) with the dimensions of `seeds`, then `varied`."""
+    """Returns random float32 in [0, 1) with the dimensions of `seeds`, followed by `varied`."""
 
     def to_unit(keys: tf.Tensor) -> tf.Tensor:
         return to_float32(tf.bitwise.right_shift(keys, 8)) * 2.0**-24

@@ -1,4 +1,4 @@
-"""Marks operations whose results may be dropped, and made again for the backward pass."""
+"""Activation checkpointing: marks operations that the backward pass may run again."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,6 +9,10 @@ from meshformer.ops.graph import graph_state
 
 @contextlib.contextmanager
 def recomputable(graph: mtf.Graph, enabled: bool = True) -> Iterator[None]:
+    """Marks the operations that are built in this context as recomputable, if `enabled`.
+
+    Their results are then recomputed for the backward pass, instead of being kept in memory.
+    """
     start = len(graph.operations)
     yield
     if enabled:

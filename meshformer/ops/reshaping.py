@@ -1,5 +1,8 @@
-"""Linear operations that only move or convert values. A pending all-reduce passes through them,
-so that the gradients of weights reach the optimizer unreduced and can travel together."""
+"""Casts, transposes, splits and other linear operations that only move, convert or add values.
+
+Those that the gradients of weights pass through keep a deferred all-reduce deferred. So those
+gradients reach the optimizer unreduced, and can be all-reduced together in buckets.
+"""
 
 from collections.abc import Sequence
 
@@ -9,7 +12,7 @@ from meshformer.ops.base import Devices, Dims, LaidOut, Op, aligned, like, resha
 
 
 def permuted(x: tf.Tensor, dims: Dims, target: Dims) -> tf.Tensor:
-    """A slice with `dims`, reordered; a mere reshape where only axes of size 1 move."""
+    """Transposes a slice from `dims` to `target`, or reshapes it if only axes of size 1 move."""
     order = [list(dims).index(dim) for dim in target]
     moving = [axis for axis in order if x.shape[axis] > 1]
     if moving == sorted(moving):
@@ -30,11 +33,12 @@ class _Convert(Op):
 
 
 def transpose(x: mtf.Tensor, dims: Dims) -> mtf.Tensor:
+    """Reorders the dimensions of `x` to `dims`."""
     return x if x.shape.dims == list(dims) else _Convert(x, dims, x.dtype).output
 
 
 def as_held(x: mtf.Tensor) -> mtf.Tensor:
-    """The variable itself, if `x` is only one of half precision made float32."""
+    """Returns the half-precision variable that `x` is a float32 cast of, or else `x` itself."""
     op = x.operation
     is_widened = is_cast(op) and x.dtype == tf.float32 and x.shape == op.inputs[0].shape
     return op.inputs[0] if is_widened and isinstance(op.inputs[0].operation, mtf.Variable) else x
@@ -51,6 +55,8 @@ def is_cast(op: mtf.Operation) -> bool:
 
 
 class _Regroup(Op):
+    """Reshapes the leading dimensions `old` to `new`, and reshards if their slices differ."""
+
     def __init__(self, x: mtf.Tensor, old: Dims, new: Dims) -> None:
         super().__init__("regroup", [x], [([*new, *x.shape.dims[len(old) :]], x.dtype)])
         self._old, self._new = old, new
@@ -75,7 +81,10 @@ class _Regroup(Op):
 
 
 def merge_batch(x: mtf.Tensor, count: int) -> mtf.Tensor:
-    """The first `count` dimensions as one, `batch`. `mtf.reshape` fails where several are split."""
+    """Merges the first `count` dimensions of `x` into one, named `batch`.
+
+    `mtf.reshape` cannot do this if several of them are split.
+    """
     old = x.shape.dims[:count]
     new = [mtf.Dimension("batch", mtf.Shape(old).size)]
     return x if old == new else _Regroup(x, old, new).output
@@ -101,7 +110,7 @@ class _Split(Op):
 
 
 class _Join(Op):
-    """The gradient of `_Split`: its parts put together, with zeros for those that are None."""
+    """The gradient of `_Split`. It concatenates the parts, with zeros for those that are None."""
 
     def __init__(self, parts: Sequence[mtf.Tensor | None], split: _Split) -> None:
         super().__init__("join", parts, [like(split.inputs[0])])
@@ -126,12 +135,18 @@ class _Join(Op):
 
 
 def split(x: mtf.Tensor, sizes: Sequence[int | None]) -> list[mtf.Tensor]:
-    """Cuts along the first dimension, without copying. None takes one entry and drops the axis."""
+    """Splits `x` along its first dimension into parts of the given `sizes`, without copying.
+
+    A size of None takes one entry, and drops the dimension from that part.
+    """
     return _Split(x, sizes).outputs
 
 
 def as_part_of_variable(x: mtf.Tensor) -> tuple[mtf.Variable, int] | None:
-    """The variable that `x` is cast or split from, and where in its first dimension `x` begins."""
+    """Returns the variable that `x` is cast or split from, or None if there is none.
+
+    The variable comes with the index in its first dimension at which `x` begins.
+    """
     first, dtype = 0, x.dtype
     while not isinstance(op := x.operation, mtf.Variable):
         if isinstance(op, _Split) and op.inputs[0].shape[0].name == _outermost(op.inputs[0]):
@@ -143,7 +158,7 @@ def as_part_of_variable(x: mtf.Tensor) -> tuple[mtf.Variable, int] | None:
 
 
 def _outermost(x: mtf.Tensor) -> str:
-    """The first dimension of the tensor that `x` was cast or split from."""
+    """Returns the name of the first dimension of the tensor that `x` was cast or split from."""
     while isinstance(x.operation, _Split | _Convert):
         x = x.operation.inputs[0]
     return x.shape[0].name
@@ -178,7 +193,10 @@ class _AddBias(Op):
 
 
 def add_bias(x: mtf.Tensor, bias: mtf.Tensor | None) -> mtf.Tensor:
-    """`x + bias`, where `bias` has some of `x`'s dimensions, in their order, and any float type."""
+    """Returns `x + bias`, or `x` if `bias` is None.
+
+    `bias` has some of the dimensions of `x`, in the same order, and may have any float type.
+    """
     return x if bias is None else _AddBias(x, bias).output
 
 
@@ -191,13 +209,14 @@ class _Residual(Op):
 
     def compute(self, on: Devices, x: LaidOut, y: LaidOut) -> LaidOut:
         if on.target.platform == "gpu":
-            # XLA would have the product add itself to a copy of `x`, and not fuse it with the norm.
+            # Without the barrier, XLA would accumulate the matrix product `y` into a copy of `x`,
+            # and would not fuse the addition with the norm that follows.
             (y,) = on.after([y])
         return on.map(tf.add, x, y)
 
 
 def residual(x: mtf.Tensor, y: mtf.Tensor) -> mtf.Tensor:
-    """`x + y`, for an `x` that the backward pass needs."""
+    """Returns `x + y` for a residual connection, whose input `x` the backward pass still needs."""
     return _Residual(x, y).output if like(x) == like(y) else x + y
 
 
@@ -212,5 +231,8 @@ class _Scale(Op):
 
 
 def scale_gradient(x: mtf.Tensor, factor: mtf.Tensor, dtype: tf.DType) -> mtf.Tensor:
-    """`x` times a float32 scalar, as `dtype`. For backward passes: it has no gradient itself."""
+    """Multiplies `x` by a float32 scalar, and casts it to `dtype`.
+
+    It is meant for backward passes, and has no gradient itself.
+    """
     return _Scale(x, factor, dtype).output

@@ -1,4 +1,4 @@
-"""Which of the tokens' choices find a place at their experts."""
+"""Expert capacity: decides which of the tokens' choices their experts accept, and which drop."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,11 @@ from meshformer.ops.capabilities import Index
 
 @dataclass(frozen=True)
 class Groups:
-    """Tokens that compete for places: `size` in a run, where rows begin `stride` apart.
+    """The groups of tokens that compete for the experts' capacity.
 
-    An expert takes at most `capacity` tokens of each group.
+    Tokens are numbered along the rows, with consecutive rows beginning `stride` apart, and each
+    `size` consecutive numbers form a group. An expert accepts at most `capacity` tokens from each
+    group.
     """
 
     size: int
@@ -24,13 +26,13 @@ class Groups:
     capacity: int
 
     def numbers(self, shape: list[int]) -> NDArray[np.int64]:
-        """The group of each token of [batch..., length]."""
+        """Returns the group number of each token, for a `shape` of [batch..., length]."""
         *batch, length = shape
         rows = np.arange(math.prod(batch)).reshape([*batch, 1])
         return (rows * self.stride + np.arange(length)) // self.size
 
     def slots(self, on: Devices, tokens: Dims) -> int:
-        """The most tokens that any device can have for one expert."""
+        """Returns the largest number of tokens that any device can send to one expert."""
         if self.stride % self.size == 0:
             # All rows are grouped alike, so one stands for the rest.
             rows, tokens = math.prod(map(on.size, tokens[:-1])), tokens[-1:]
@@ -44,9 +46,12 @@ class Groups:
 
 
 def queue_positions(queues: tf.Tensor, goes_last: tf.Tensor | int = 0) -> tf.Tensor:
-    """How many entries of a vector come before each in the same line. Those `behind` go last."""
+    """Returns each entry's position in its queue, given the vector of the entries' queue numbers.
+
+    A queue keeps the entries' order, except that those with a 1 in `goes_last` follow all others.
+    """
     order, index = tf.argsort(2 * queues + goes_last, stable=True), tf.range(queues.shape[0])
-    # Not `tf.searchsorted`, for which XLA compares every entry with every other.
+    # This avoids `tf.searchsorted`, for which XLA compares every entry with every other.
     ordered = tf.gather(queues, order)
     begins = tf.pad(tf.cast(ordered[1:] > ordered[:-1], tf.int32), [[1, 0]])
     queue = tf.cumsum(begins)
@@ -58,7 +63,11 @@ def queue_positions(queues: tf.Tensor, goes_last: tf.Tensor | int = 0) -> tf.Ten
 def local_experts(
     choices: tf.Tensor, experts: Dims, sizes: Sequence[int], offsets: Sequence[Index]
 ) -> tf.Tensor:
-    """Each choice's number among the experts of a slice at `offsets`, or -1. They are flattened."""
+    """Returns a flat vector of each choice's index among one device's experts, or -1.
+
+    The device holds `sizes` entries of the dimensions `experts`, beginning at `offsets`. A choice
+    gets -1 if it was dropped, or if another device holds its expert.
+    """
     choices = tf.reshape(choices, [-1])
     is_held, number, stride = choices >= 0, 0, mtf.Shape(list(experts)).size
     for dim, size, offset in zip(experts, sizes, offsets, strict=True):
@@ -70,7 +79,10 @@ def local_experts(
 
 
 class BiasedLoads(Op):
-    """Marks the experts' `loads` as those by which a training step moves the router's `bias`."""
+    """Passes the experts' `loads` through, and records that they balance the router's `bias`.
+
+    `compiler.balancing` finds these operations, and updates the bias after each training step.
+    """
 
     has_gradient = False
 
@@ -94,7 +106,8 @@ class _Admit(Op):
         self._groups = groups
 
     def compute(self, on: Devices, *inputs: LaidOut) -> LaidOut:
-        # Only the experts' numbers travel, and only along axes that may cut through a group.
+        # Only the choices and the padding mask are all-gathered, and only along the mesh axes that
+        # may cut through a group.
         tokens, groups = self.inputs[1].shape.dims, self._groups
         shared = tokens if groups.stride % groups.size else tokens[-1:]
         cuts = [(on.axis(dim), tokens.index(dim)) for dim in shared if on.axis(dim) is not None]
@@ -108,7 +121,7 @@ class _Admit(Op):
     def _admit(self, choices: tf.Tensor, real: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         shape, count, width = choices.shape.as_list(), self._count, self._width
         numbers = self._groups.numbers(real.shape.as_list()).astype(np.int32).ravel()
-        # Turned so that all first choices come before any second one.
+        # The transpose puts all first choices ahead of all second choices in the queues.
         choices = tf.transpose(tf.reshape(choices, [len(numbers), -1, shape[-1]]))
         real = tf.reshape(real, [-1]) * to_float32(choices >= 0)
         queues = tf.where(choices >= 0, numbers * count + choices, -1)
@@ -127,10 +140,12 @@ class _Admit(Op):
 
 
 def admit(choices: mtf.Tensor, real: mtf.Tensor, experts: Dims, groups: Groups) -> list[mtf.Tensor]:
-    """`choices` with -1 for each that finds its expert full, and the shares of first choices.
+    """Applies the experts' capacity, and returns `choices` with -1 for each dropped choice.
 
-    `choices` [batch..., length, choice...] count through `experts`; -1 is no choice. Padding, where
-    `real` is 0, gets only the places that are left over. A real token's shares say how the first
-    choices of its group are spread over the last of `experts`.
+    `choices` is [batch..., length, choice...]. It holds indices into the flattened `experts`, or -1
+    for no choice. Padding tokens, where `real` is 0, get only the capacity that real tokens leave.
+
+    The second result is for the balance loss. For each real token, it has the fractions of its
+    group's first choices that go to each entry of the last of `experts`.
     """
     return _Admit(choices, real, experts, groups).outputs

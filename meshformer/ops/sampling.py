@@ -1,7 +1,8 @@
 """Chooses each row's next token from its logits, on the devices.
 
-A row's choice depends only on its own logits, which every device sees whole, on the ids that it
-has read, and on a uniform number that the host has drawn for it.
+A row's choice depends on only three things: its own logits, which are all-gathered if the
+vocabulary is split, the ids that it has read, and a uniform random number from the host. So it does
+not depend on the mesh or on the other rows.
 """
 
 import math
@@ -10,24 +11,25 @@ from typing import NamedTuple
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, LaidOut, Op
 
-# Leaves room in an int64 for the sum over a vocabulary of eight million ids.
+# The integer weight of the most likely id in exact mode. The sum over a vocabulary of eight million
+# ids still fits into an int64.
 _EXACT_WEIGHT = 2**40
 
 
 class Sampler(NamedTuple):
-    """Scalars. A temperature of 0 is greedy, and a `top_k` of 0 keeps all ids."""
+    """The settings of sampling, as scalars. A temperature of 0 is greedy, and `top_k` 0 is off."""
 
     temperature: mtf.Tensor
     top_k: mtf.Tensor
     top_p: mtf.Tensor
     min_p: mtf.Tensor
     repetition_penalty: mtf.Tensor
-    # The temperature at which log-probabilities are taken, or 0 if none is wanted.
+    # The temperature at which log-probabilities are taken, or 0 if they are not wanted.
     score_temperature: mtf.Tensor
 
 
 def _penalized(logits: tf.Tensor, history: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
-    """Lowers the logits of the ids in each row's `history`, once however often they occur."""
+    """Applies the repetition penalty to the ids in each row's `history`, once for each id."""
     seen = tf.gather(logits, history, batch_dims=1)
     rows = tf.broadcast_to(tf.range(history.shape[0])[:, None], history.shape)
     lowered = tf.where(seen < 0, seen * penalty, seen / penalty)
@@ -35,11 +37,12 @@ def _penalized(logits: tf.Tensor, history: tf.Tensor, penalty: tf.Tensor) -> tf.
 
 
 def _top_ids_reaching(logits: tf.Tensor, weights: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
-    """The fewest of each row's best ids whose `weights` sum to `wanted`. Lower ids win ties.
+    """Returns a mask of the fewest top ids of each row whose `weights` sum to at least `wanted`.
 
-    It finds the last one's logit bit by bit, since sorting a vocabulary takes many times as long.
+    The lower id wins a tie. The threshold logit is found by a binary search over its bits, because
+    sorting a vocabulary takes many times as long.
     """
-    # Integers in the order of the floats, in which 0 and -0 are a tie.
+    # These integer keys have the same order as the floats, with 0 and -0 equal.
     bits = tf.bitcast(logits, tf.int32)
     keys, zero = tf.where(bits < 0, tf.int32.min - bits, bits), tf.zeros([], weights.dtype)
 
@@ -67,10 +70,15 @@ def _sample(
     min_p: tf.Tensor,
     is_exact: bool,
 ) -> tf.Tensor:
-    """In the order of ids, where rounding cannot swap two that are nearly equal."""
+    """Samples an id for each row, after the temperature, top-k, top-p and min-p, in that order.
+
+    The cumulative distribution runs in the order of the ids. If it were sorted by probability,
+    rounding could swap two ids that are nearly equally likely.
+    """
     wide = tf.cast(logits, uniform.dtype)
     weights = tf.exp((wide - tf.reduce_max(wide, 1, True)) / temperature)
-    # The likeliest id has this weight. In exact mode weights are integers, which add exactly.
+    # The most likely id has the weight `largest`. In exact mode the weights are integers, which add
+    # exactly.
     largest = tf.constant(_EXACT_WEIGHT, tf.int64) if is_exact else tf.ones([], weights.dtype)
     weights = tf.cast(weights * _EXACT_WEIGHT, tf.int64) if is_exact else weights
 
@@ -92,7 +100,7 @@ def _sample(
 
 def _log_probs(logits: tf.Tensor, ids: tf.Tensor, is_exact: bool) -> tf.Tensor:
     if is_exact:
-        # The same roundings as in `ops.loss`.
+        # This rounds as `ops.loss` does, so that decoding and training give the same bits.
         return tf.gather(logits, ids, batch_dims=1) - tf.reduce_logsumexp(logits, 1)
     return tf.gather(tf.nn.log_softmax(logits), ids, batch_dims=1)
 
@@ -170,12 +178,14 @@ def choose_tokens(
     vocab_size: int,
     is_greedy: bool = False,
 ) -> list[mtf.Tensor]:
-    """Ids below `vocab_size`, and if asked their log probabilities as the model gives them.
+    """Returns each row's next id, which is below `vocab_size`, and that id's log-probability.
 
-    A log probability is NaN, asked for or not, if the logits are not finite.
+    The log-probability is taken at the sampler's `score_temperature`, before any penalty or filter,
+    and is 0 if that temperature is 0. In either case it is NaN if the chosen id's logit is not
+    finite.
 
-    A row may have logits for several steps, which share its history and its `uniform` number.
-    `history` holds the ids that each row has read, in any order and with any repeats. Where it is
-    known that the sampler `is_greedy` and has no penalty, there is far less to compile.
+    `history` holds the ids that each row has read, in any order and with any repeats. A row may
+    have logits for several steps, which share its history and its `uniform` number. Set `is_greedy`
+    if the sampler is known to be greedy and to have no penalty, which leaves far less to compile.
     """
     return _Choose(logits, history, uniform, sampler, vocab_size, is_greedy).outputs

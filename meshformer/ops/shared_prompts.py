@@ -1,4 +1,7 @@
-"""Gives each row the keys or the values of the prompt that its group shares."""
+"""Gives each row the keys or values of the whole prompt that its group of rows shares.
+
+`program.shared_prompts` describes such batches, in which each row holds one part of the prompt.
+"""
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, LaidOut, Op, like, to_float32
@@ -42,6 +45,9 @@ class _ShareGradient(Op):
 
 
 def with_shared_prompt(x: mtf.Tensor, group: int, width: int) -> mtf.Tensor:
-    """In [batch..., heads, length, d_kv], replaces each row's first `width` positions by those of
-    all the `group` neighbouring rows that it belongs to. A device must hold whole groups."""
+    """Replaces the first `width` positions of each row by those of its whole group, concatenated.
+
+    `x` is [batch..., heads, length, d_kv], and a group is `group` neighbouring rows. The result is
+    longer by `(group - 1) * width` positions. Each device must hold whole groups.
+    """
     return _Share(x, group, width).output

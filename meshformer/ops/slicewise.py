@@ -1,8 +1,8 @@
-"""The gradient of a `mtf.cwise` or a `mtf.slicewise` that was given none.
+"""The gradient of a `mtf.cwise` or `mtf.slicewise` that has no `grad_function`.
 
-Mesh TensorFlow asks TensorFlow for the gradient of the forward pass's own tensors. That counts a
-path twice if one input was computed from another. In a loop it is zero, since the backward pass is
-another loop, which holds only copies of those tensors.
+Mesh TensorFlow's default calls `tf.gradients` on the forward pass's own tensors, which is wrong in
+two cases. If one input was computed from another, it counts that path twice. In a loop it gives
+zero, because the backward pass is another loop, which holds only copies of those tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from meshformer.ops.base import Devices, LaidOut, Op, like
 
 
 class _Gradient(Op):
-    """Runs the function again, and takes the gradient of that."""
+    """Runs the operation's function again on copies of its inputs, and differentiates that."""
 
     def __init__(
         self, op: mtf.Operation, function: Callable[..., Any], grads: Sequence[mtf.Tensor | None]
@@ -44,6 +44,6 @@ class _Gradient(Op):
 
 
 def give_gradient(op: mtf.Operation) -> None:
-    """Gives a slicewise operation that has no gradient function ours. Others are unchanged."""
+    """Gives `op` this module's gradient, if it is a slicewise operation without one of its own."""
     if function := function_without_gradient(op):
         set_gradient_function(op, lambda op, *grads: _Gradient(op, function, grads).outputs)

@@ -1,9 +1,9 @@
-"""Changes to state: the entries of a decoding cache, and recurrent state.
+"""Operations that read and write state: the entries of a decoding cache, and recurrent state.
 
-An entry is [batch..., ..., length, ...], or a recurrent state, which has no length. A step may
-have fewer rows than the cache. Its `slot` [batch...] then gives each of them a row of the cache on
-the same device, as an index into that device's part of the last batch dimension. A slot or a
-position of -1 stands for nothing.
+An entry of the cache is a variable of [batch..., ..., length, ...], or a recurrent state, which has
+no length. A step may have fewer rows than the cache. Its `slot` [batch...] then maps each of its
+rows to a row of the cache on the same device, as an index into that device's part of the last batch
+dimension. A slot or a position of -1 marks an unused row or token.
 """
 
 import numpy as np
@@ -15,7 +15,10 @@ from meshformer.ops.graph import graph_state
 
 
 class _StateOp(Op):
-    """Uses its variable where it lies: a value read beforehand would force a copy."""
+    """The base of the operations that use a state variable in place.
+
+    The variable is not an input, because reading its value beforehand would force a copy.
+    """
 
     def __init__(
         self, state: mtf.Tensor, inputs: list[mtf.Tensor | None], dims: Dims | None = None
@@ -28,8 +31,11 @@ class _StateOp(Op):
 def _indices(
     shape: list[int], slot: tf.Tensor | None, position: tf.Tensor | None = None
 ) -> tf.Tensor:
-    """[*shape, rank]: where in an entry each element of a step lies. `shape` ends with the step's
-    own axis if there is a `position`, and else with the batch's last."""
+    """Returns the index into a cache entry of each element of a step, as [*shape, len(shape)].
+
+    `shape` ends with the step's dimension if there is a `position`, and otherwise with the last
+    batch dimension.
+    """
     columns = list(np.indices(shape, np.int32))
     if slot is not None:
         ones = [1] * (len(shape) - slot.shape.rank)
@@ -64,17 +70,20 @@ class _Fill(_StateOp):
 
 
 def fill(state: mtf.Tensor, x: mtf.Tensor, slot: mtf.Tensor | None) -> None:
-    """Sets whole rows to `x`, padded with zeros along dimensions that are not split."""
+    """Overwrites whole rows of `state` with `x`.
+
+    `x` may be shorter along dimensions that are not split, and is padded with zeros there.
+    """
     _Fill(state, [x, slot])
 
 
 class _AtPositions(_StateOp):
-    """Its first inputs are a position [batch..., step] and a slot."""
+    """The base of the operations whose first inputs are `position` [batch..., step] and `slot`."""
 
     def locate(
         self, on: Devices, position: LaidOut, slot: LaidOut | None, shape: mtf.Shape
     ) -> tuple[LaidOut, mtf.Dimension]:
-        """The indices of a step of `shape` in a device's slice, and the entry's length."""
+        """Returns where a step of `shape` lies in each device's slice, and the entry's length."""
         axis = shape.dims.index(self.inputs[0].shape[-1])
         length, sizes = self.variable.shape[axis], on.impl.slice_shape(shape)[: axis + 1]
 
@@ -92,7 +101,7 @@ class _Write(_AtPositions):
 
 
 def write(state: mtf.Tensor, x: mtf.Tensor, position: mtf.Tensor, slot: mtf.Tensor | None) -> None:
-    """Stores `x`, which has the step's dimension in the place of the length."""
+    """Stores `x` in `state` at each `position`. `x` has the step's dimension for the length."""
     _Write(state, [position, slot, x])
 
 
@@ -112,18 +121,18 @@ class _Read(_AtPositions):
 
 
 def read(state: mtf.Tensor, axis: int, position: mtf.Tensor, slot: mtf.Tensor | None) -> mtf.Tensor:
-    """What is stored at each `position` along `axis`, and zeros before the first."""
+    """Returns what `state` holds at each `position` along `axis`, or zeros for a negative one."""
     (*batch, step), dims = position.shape.dims, state.shape.dims
     dims = [*batch, *dims[len(batch) : axis], step, *dims[axis + 1 :]]
     return _Read(state, [position, slot], dims).output
 
 
 class Rows(_StateOp):
-    """The whole rows of an entry that a step works on. A kernel may read them in place."""
+    """Outputs the whole rows of a cache entry that a step uses. A kernel may read them in place."""
 
     def __init__(self, state: mtf.Tensor, position: mtf.Tensor, slot: mtf.Tensor | None) -> None:
         batch = position.shape.dims[:-1]
-        # The position is an input so that a loop over positions reads the rows each time.
+        # The position is an input so that a loop over positions reads the rows again each time.
         super().__init__(state, [position, slot], [*batch, *state.shape.dims[len(batch) :]])
         self.slot = slot
 
@@ -137,7 +146,7 @@ class Rows(_StateOp):
 
 
 def recall(state: mtf.Tensor, position: mtf.Tensor, slot: mtf.Tensor | None) -> mtf.Tensor:
-    """The rows of a recurrent state that a step works on, with zeros where it begins a new text."""
+    """Returns the rows of a recurrent state that a step uses, with zeros for rows at position 0."""
 
     def unless_new(rows: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
         ones = [1] * (rows.shape.rank - position.shape.rank + 1)
@@ -165,7 +174,7 @@ class _Copy(_StateOp):
 
 
 def copy(state: mtf.Tensor, source: mtf.Tensor, slot: mtf.Tensor) -> None:
-    """Sets the row of each `slot` to that of the slot `source`."""
+    """Copies the rows `source` of `state` to the rows `slot`."""
     _Copy(state, [source, slot])
 
 
@@ -185,12 +194,12 @@ class _Reorder(_StateOp):
 
 
 def reorder(state: mtf.Tensor, moves: mtf.Tensor) -> None:
-    """Row i takes the state of row i + moves[i], which must lie on the same device."""
+    """Gives row i the state of row `i + moves[i]`, which must be on the same device."""
     _Reorder(state, [moves])
 
 
 def carry_over(state: mtf.Tensor, new: mtf.Tensor, batch: Dims) -> None:
-    """Sets the state of each real row. One that only fills the batch keeps what it had."""
+    """Assigns `new` to `state` for the next batch. A row that only pads the batch is unchanged."""
     if (row_mask := graph_state(state.graph).row_mask) is not None:
         shape = mtf.Shape(list(batch))
         real = tf.repeat(row_mask, shape.size // row_mask.shape[0])

@@ -1,8 +1,11 @@
-"""Sums over dimensions that a layout may split. An operation makes each of them through `total`.
+"""Sums over dimensions that a layout may split. Operations take all such sums through `total`.
 
-By default a device sums its own terms, and the all-reduce is deferred. In exact mode the factors
-are rounded to one grid on all devices, as `program.exact` describes, and the all-reduce is in
-float64. A sum within one device's slice needs nothing from here: the back end makes it exact.
+By default each device sums its own terms, and the all-reduce is deferred. In exact mode the factors
+are rounded to the same grid on all devices, as `program.exact` describes, and the all-reduce is in
+float64. A sum within one device's slice does not need this module, since the back end makes it
+exact.
+
+Throughout, `axes` are axes of a slice, and `over` are the mesh axes that split them.
 """
 
 import math
@@ -23,9 +26,9 @@ from meshformer.program.exact import (
 
 
 class Factor(NamedTuple):
-    """One operand of a sum of products, and those of its slice's axes that are summed.
+    """One operand of a sum of products, with the `axes` of its slice that are summed.
 
-    `split_by` has the mesh axes that split those, if they are not the ones of the all-reduce.
+    `split_by` gives the mesh axes that split those, if they differ from the axes of the all-reduce.
     """
 
     value: LaidOut
@@ -34,7 +37,10 @@ class Factor(NamedTuple):
 
 
 def slice_scale(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
-    """The power of two at or below the largest magnitude along `axes`, which stay with size 1."""
+    """Returns the largest magnitude along `axes`, rounded down to a power of two.
+
+    The reduced axes are kept, with size 1.
+    """
     return _slice_scale(x, tuple(axes))
 
 
@@ -46,36 +52,36 @@ def _slice_scale(x: tf.Tensor, axes: tuple[int, ...]) -> tf.Tensor:
 
 
 def scale_of(on: Devices, factor: Factor, over: Sequence[int]) -> LaidOut:
-    """`slice_scale` of the whole tensor, whose summed axes lie along the mesh axes `over`."""
+    """Returns a factor's `slice_scale` across all devices along the mesh axes `over`."""
     return on.impl.allreduce(on.map(slice_scale, *factor[:2]), factor.split_by or over, "MAX")
 
 
 @fused
 def on_grid(x: tf.Tensor, scale: tf.Tensor, bits: int) -> tf.Tensor:
-    """`x` as float64, rounded to `bits` bits of twice the `scale`."""
+    """Returns `x` as float64, rounded to a multiple of `2 * scale / 2 ** bits`."""
     shift = tf.cast(scale, tf.float64) * shift_of(bits)
     return (tf.cast(x, tf.float64) + shift) - shift
 
 
 def term_count(on: Devices, shape: Sequence[int], over: Sequence[int]) -> int:
-    """The terms of a sum on all devices, of which each has a slice of this `shape`."""
+    """Returns a sum's number of terms, if each device along `over` has a slice of this `shape`."""
     return math.prod([*shape, *(on.impl.shape[axis].size for axis in over)])
 
 
 @fused
 def without_negative_zero(x: tf.Tensor) -> tf.Tensor:
-    """The sign of a sum of zeros is the one thing that still depends on its order."""
+    """Replaces -0 by 0, since the sign of a zero can still depend on the order of an exact sum."""
     return tf.where(tf.equal(x, 0), tf.zeros([], x.dtype), x)
 
 
 def across(on: Devices, wide: LaidOut, over: Sequence[int]) -> LaidOut:
-    """The sum over mesh axes of float64 terms that all lie on one grid."""
+    """All-reduces float64 terms that lie on one grid, so that their sum is exact."""
     with tf.name_scope(ON_GRID):
         return on.impl.allreduce(wide, over, "SUM")
 
 
 def rounded(on: Devices, wide: LaidOut, over: Sequence[int], dtype: tf.DType) -> LaidOut:
-    """Completes a float64 sum over mesh axes, and rounds it for the first and only time."""
+    """All-reduces an exact float64 sum, and only then rounds it to `dtype`."""
     wide = across(on, wide, over)
     return on.map(lambda x: without_negative_zero(tf.cast(to_float32(x), dtype)), wide)
 
@@ -89,11 +95,14 @@ def total(
     terms: int = 0,
     is_peaked: bool = False,
 ) -> LaidOut:
-    """The sum of the products of the `factors`, in their type, over all devices along `over`.
+    """Returns the sum of the products of the `factors` across all devices along `over`.
 
-    `add_up` takes one device's slices of the factors, in any float type, and of the `others`. It
-    sums that device's terms. The number of `terms` on all devices is needed only if the first
-    factor lacks a summed axis. See `PEAKED_BITS` for a first factor that `is_peaked`.
+    `add_up` sums one device's terms. It takes that device's slices of the factors, in any float
+    type, followed by those of `others`. The result has the type of the factors.
+
+    Only exact mode uses the last two arguments. `terms` is the number of terms on all devices, and
+    is needed only if the first factor lacks one of the summed axes. `is_peaked` says that the first
+    factor is like a probability distribution: see `PEAKED_BITS`.
     """
     if not on.target.exact:
         return on.pending(on.map(add_up, *(x.value for x in factors), *others), over)
@@ -115,7 +124,7 @@ def total(
 def reduce(
     on: Devices, x: LaidOut, axes: Sequence[int], over: Sequence[int], keepdims: bool = False
 ) -> LaidOut:
-    """The sum of `x` along `axes`, which lie along the mesh axes `over`."""
+    """Sums `x` along its `axes`, and across the devices along the mesh axes `over`."""
     return total(on, lambda x: tf.reduce_sum(x, list(axes), keepdims), over, Factor(x, axes))
 
 
@@ -131,14 +140,17 @@ def reduce_map(
     axes: Sequence[int],
     over: Sequence[int],
 ) -> LaidOut:
-    """`reduce` of the elementwise function `terms(*xs)`, which is not stored for it."""
+    """Applies `reduce` to the elementwise function `terms(*xs)`, fused except in exact mode."""
     if on.target.exact:
         return reduce(on, on.map(terms, *xs), axes, over)
     return on.pending(on.map(_sum_of, terms, tuple(axes), *xs), over)
 
 
 def selected(on: Devices, x: LaidOut, over: Sequence[int]) -> LaidOut:
-    """The sum over mesh axes of an `x` in which each entry is zero on all devices but one."""
+    """Sums `x` over mesh axes, where each entry is nonzero on at most one device.
+
+    Such a sum cannot round, so exact mode needs no grid for it.
+    """
     if not (on.target.exact and over and (dtype := on.dtype(x)).is_floating):
         return on.pending(x, over)
     return on.map(tf.cast, across(on, on.map(tf.cast, x, tf.float64), over), dtype)

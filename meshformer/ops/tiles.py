@@ -1,8 +1,9 @@
-"""Sorts one device's tokens by expert into tiles, and loops over those.
+"""Sorts one device's tokens by expert into tiles of rows, and loops over those tiles.
 
-As in MegaBlocks, each expert's rows are filled up to whole tiles, of which the last may be a
-smaller one. Loops run the tiles that are in use, so all shapes are fixed, and yet the work follows
-the tokens. On an accelerator, a tile holds the rows of many experts, for a grouped product.
+As in MegaBlocks, each expert's rows are padded to whole tiles, and its last tile may have a smaller
+size. Loops run only the tiles in use. So all shapes are static, and yet the work is proportional to
+the number of tokens. On an accelerator, a tile instead holds the rows of many experts, for a
+grouped matrix product.
 """
 
 import functools
@@ -19,29 +20,31 @@ Tensors: TypeAlias = tuple[tf.Tensor, ...]
 
 
 class Tiles(NamedTuple):
-    """Sorted by size: where each size ends, each tile's expert, and its rows' choices or -1."""
+    """All tiles of one device, sorted by size with the largest first."""
 
+    # For each size of tile, the index after the last tile of that size.
     ends: tf.Tensor
+    # Each tile's `Tile.expert`.
     experts: tf.Tensor
     choices: tf.Tensor
 
 
 class Tile(NamedTuple):
-    """What one iteration of the loop over tiles works on."""
+    """The tile that one iteration of the loop works on."""
 
-    # Its first row, if all the tiles lie one after the other.
+    # The index of the tile's first row, if all tiles were concatenated.
     start: tf.Tensor
-    # For a grouped product, how many of the rows each expert has.
+    # The index of the tile's expert or, for a grouped product, each expert's number of rows.
     expert: tf.Tensor
-    # A row that only fills the tile reads the last token, and adds its results to a spare token and
-    # choice after the last.
+    # For each row: the token that it reads, and the token and the choice that its results are added
+    # to. A padding row reads the last token, and adds to a spare token and choice after the last.
     sources: tf.Tensor
     tokens: tf.Tensor
     choices: tf.Tensor
 
 
 class Buffers:
-    """Sums and stacks of which a loop reads or changes a few rows at a time, without copying."""
+    """Reads and updates a few rows of a large tensor in a loop, without copying it, under XLA."""
 
     def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
         return tf.zeros(shape, dtype)
@@ -62,12 +65,12 @@ class Buffers:
         return tf2xla().dynamic_update_slice(total, x[None], tf.stack([index, 0, 0]))
 
     def put(self, rows: tf.Tensor, start: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-        """Into rows that are still zeros."""
+        """Writes `x` into `rows` from the row `start` on. Those rows must still be zeros."""
         return tf2xla().dynamic_update_slice(rows, x, tf.stack([start, 0]))
 
 
 class InPlaceBuffers(Buffers):
-    """TensorFlow's own scatter copies its whole input on a CPU."""
+    """`Buffers` for TensorFlow's runtime, whose usual scatter copies its whole input on a CPU."""
 
     def zeros(self, shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Tensor:
         return tf.raw_ops.Empty(shape=list(shape), dtype=dtype, init=True)
@@ -87,7 +90,11 @@ class InPlaceBuffers(Buffers):
 
 @dataclass(frozen=True)
 class TilePlan:
-    """One device's work: `tokens` choose `each` of `experts`, and it holds `held` of those."""
+    """The sizes of one device's tiles, and the loop over them.
+
+    Each of the `tokens` chooses `top_k` of the `experts`, and the device holds `num_local` of
+    those. `tile_rows` is the target's smallest and largest useful size of a tile.
+    """
 
     tokens: int
     top_k: int
@@ -98,12 +105,15 @@ class TilePlan:
 
     @property
     def _expected_rows(self) -> float:
-        """The rows of the experts here, if all experts have the same load."""
+        """The number of rows that this device's experts get if all experts have the same load."""
         return self.tokens * self.top_k * self.num_local / self.experts
 
     @property
     def sizes(self) -> list[int]:
-        """The rows of a tile, largest first. Each costs a pass over its expert's weights."""
+        """The numbers of rows that a tile may have, largest first.
+
+        Tiles should not be too small, because each one reads all of its expert's weights.
+        """
         share, (least, most) = self.tokens * self.top_k / self.experts, self.tile_rows
         rows = min(most, max(share, min(least, 4 * share), 1))
         largest = min(self.tokens, 2 ** math.floor(math.log2(rows)))
@@ -111,14 +121,14 @@ class TilePlan:
 
     @property
     def _upper_bounds(self) -> tuple[int, int]:
-        """The most tiles, and the most rows in all, that any routing needs."""
+        """The largest number of tiles, and of rows in all tiles, that any routing can need."""
         rows, (largest, *smaller) = self.tokens * min(self.top_k, self.num_local), self.sizes
         started = min(rows, self.num_local)
         padding = largest - smaller[0] if smaller else largest
         return rows // largest + started, rows + started * padding
 
     def sort(self, experts: tf.Tensor) -> Tiles:
-        """`experts` has each choice's among those held here, or -1."""
+        """Sorts the choices into tiles, given each one's index among the local `experts`, or -1."""
         most, largest = self._upper_bounds[0], self.sizes[0]
         counts = tf.math.unsorted_segment_sum(tf.ones_like(experts), experts, self.num_local)
         tiles = (counts + largest - 1) // largest
@@ -129,7 +139,8 @@ class TilePlan:
         )
         choices = tf.reshape(choices - 1, [most, -1])
         owners = tf.searchsorted(ends, tf.range(most), "right")
-        # [tiles, sizes]: whether it needs a larger one than the next size.
+        # `needs` is [tiles, sizes], with a 1 where the tile's rows do not fit the next smaller
+        # size. For the smallest size, it says whether the tile has any rows.
         needs = tf.cast(tf.gather(choices, [*self.sizes[1:], 0], axis=1) >= 0, tf.int32)
         order = tf.argsort(-tf.reduce_sum(needs, 1), stable=True)
         return Tiles(tf.reduce_sum(needs, 0), tf.gather(owners, order), tf.gather(choices, order))
@@ -137,7 +148,7 @@ class TilePlan:
     def loop(
         self, parts: Sequence[tf.Tensor], iteration: Callable[..., Tensors], *sums: tf.Tensor
     ) -> Tensors:
-        """Runs `sums = iteration(tile, *sums)` for each tile in use. `parts` are of `Tiles`."""
+        """Runs `sums = iteration(tile, *sums)` for each tile in use. `parts` is a `Tiles`."""
         tiles, take = Tiles(*parts), self.buffers.take_one
         all_choices = tf.where(tiles.choices < 0, self.tokens * self.top_k, tiles.choices)
 
@@ -156,7 +167,7 @@ class TilePlan:
         return self._repeat(tiles, body, (0, 0, sums))[2]
 
     def _repeat(self, tiles: Tiles, body: Callable[..., tuple], state: tuple) -> tuple:
-        """Runs `state = body(size, *state)` for each tile in use. The state begins with a count."""
+        """Runs `state = body(size, *state)` for each tile in use. `state[0]` counts the tiles."""
         for size, end in zip(self.sizes, tf.unstack(tiles.ends), strict=True):
             state = tf.while_loop(
                 lambda number, *_, end=end: number < end,

@@ -30,7 +30,10 @@ class _Cut(Op):
 
 
 def cut(x: mtf.Tensor, parts: Dims, axis: int = -1) -> list[mtf.Tensor]:
-    """Cuts `x` along `axis` into one tensor for each of `parts`, whose sizes add up to its own."""
+    """Cuts `x` along `axis` into one tensor for each dimension in `parts`.
+
+    The sizes of `parts` must add up to the size of that axis.
+    """
     return _Cut(x, parts, axis).outputs
 
 
@@ -47,12 +50,12 @@ class _Concat(Op):
 
 
 def concat(xs: Sequence[mtf.Tensor], dim: mtf.Dimension, axis: int = -1) -> mtf.Tensor:
-    """Joins tensors that differ only in `axis`, where the result has `dim`. It undoes `cut`."""
+    """Concatenates `xs` along `axis`, which becomes the dimension `dim`. It undoes `cut`."""
     return _Concat(xs, dim, axis).output
 
 
 class _Deinterleave(Op):
-    """Deals the entries of the last dimension out to `piles` in turn, and joins the piles."""
+    """Reorders the last dimension into entries `[0::stride]`, then `[1::stride]`, and so on."""
 
     def __init__(self, x: mtf.Tensor, stride: int) -> None:
         super().__init__("deal", [x], [like(x)], whole=[x.shape[-1]])
