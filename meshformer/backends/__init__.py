@@ -1,4 +1,4 @@
-"""The devices, variables and cluster behind `program.Backend`.
+"""The back ends, which hold the devices, the variables and the cluster, and run programs.
 
 Each runtime is imported only when it is chosen. The TensorFlow back end serves one process on a
 CPU. The XLA back end serves every case, and is the only one for GPUs, TPUs and several workers.
@@ -21,7 +21,7 @@ _joined: set[Cluster] = set()
 
 
 def resolve_mesh_impl(mesh_impl: str) -> str:
-    """The mesh implementation that runs in this process, for a value of the hparam."""
+    """The mesh implementation that this process uses when the hparam has this value."""
     if (workers := cluster_spec().size) > 1:
         setting = f"there are {workers} workers"
     elif platform := xla_platform():
@@ -65,6 +65,6 @@ def open_backend(
 
 
 def leave_cluster() -> None:
-    """Waits for all workers, after which any may exit without being taken for lost."""
+    """Waits for all workers. After that, a worker can exit without being reported as lost."""
     for cluster in _joined:
         cluster.leave()

@@ -1,4 +1,4 @@
-"""Which GPUs and TPUs this machine has, found without starting a runtime that would take them."""
+"""Finds this machine's GPUs and TPUs without starting a runtime, which would reserve them."""
 
 import functools
 import importlib.metadata
@@ -39,7 +39,7 @@ def installed_gpus() -> list[Gpu]:
         try:
             return Gpu(name, pynvml.nvmlDeviceGetMemoryInfo(handle).total)
         except pynvml.NVMLError:
-            # A GPU that shares the host's memory, or is partitioned, does not report any.
+            # A GPU that shares the host's memory, or is partitioned, reports no memory size.
             return Gpu(name, None)
 
     try:
@@ -73,7 +73,7 @@ def _cuda_plugins() -> list[int]:
 
 
 def xla_platform() -> str | None:
-    """The platform `gpu` or `tpu` if JAX is installed for it and may use it, else None."""
+    """Returns "gpu" or "tpu" if JAX is installed for such a device and may use it, else None."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return None
     if visible_gpus() and _cuda_plugins():
@@ -109,10 +109,12 @@ def warn_of_unused_gpus() -> None:
             f"only runs CUDA {driver}. {remedy}. To run on the CPU, set JAX_PLATFORMS=cpu."
         )
     if plugins:
-        remedy = "JAX did not take it: check JAX_PLATFORMS, and that the driver suits its CUDA"
+        remedy = (
+            "JAX did not use the GPU: check JAX_PLATFORMS, and that the driver suits JAX's CUDA"
+        )
     else:
-        remedy = f"To use it, run `{install}`"
+        remedy = f"To use the GPU, run `{install}`"
     log.warning(
-        f"this machine has a GPU ({name}), and this runs on the CPU. {remedy}. "
-        f"To hide it, set {VISIBLE_GPUS_VARIABLE}= (empty)."
+        f"this machine has a GPU ({name}), but this run uses the CPU. {remedy}. "
+        f"To hide the GPU, set {VISIBLE_GPUS_VARIABLE}= (empty)."
     )

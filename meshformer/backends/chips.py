@@ -1,17 +1,18 @@
-"""The accelerators that can be planned and compiled for without having one."""
+"""The specifications of accelerators, for planning and compiling on a machine without them."""
 
 import re
 from typing import NamedTuple
 
-# How much of a GPU's memory XLA takes. NCCL, cuDNN and the driver need the rest.
+# The share of a GPU's memory that XLA reserves. NCCL, cuDNN and the driver need the rest.
 GPU_MEMORY_SHARE = 0.9
 
 
 class Chip(NamedTuple):
     """An accelerator's published specifications, in bytes and bytes a second.
 
-    The bandwidth of a link is that of one device, in one direction. `kind` is the name that the
-    device reports. A GPU also has a compute `capability` and a number of `cores`.
+    `kind` is the name that the device reports, and `bandwidth` is that of its memory. `link` is the
+    bandwidth to devices of the same host, and `host_link` to other hosts. Both are for one device,
+    in one direction. A GPU also has a compute `capability` and a number of `cores`.
     """
 
     kind: str
@@ -32,8 +33,8 @@ class Chip(NamedTuple):
         return self.memory * (GPU_MEMORY_SHARE if self.capability else 1)
 
 
-# An SXM GPU has one InfiniBand port, and eight L4s share 100 Gb/s. A TPU uses both ways round one
-# ring of its torus.
+# The links assume that each SXM GPU has one InfiniBand port, that eight L4s share 100 Gb/s, and
+# that a TPU sends in both directions round one ring of its torus.
 CHIPS = {
     "a100": Chip("NVIDIA A100-SXM4-80GB", 80 * 2**30, 2039e9, 300e9, 25e9, 8, (8, 0), 108),
     "h100": Chip("NVIDIA H100 80GB HBM3", 81559 * 2**20, 3350e9, 450e9, 50e9, 8, (9, 0), 132),
@@ -45,8 +46,8 @@ CHIPS = {
     "tpu_v5p": Chip("TPU v5", 95 * 2**30, 2765e9, 180e9, 180e9, 4),
     "tpu_v6e": Chip("TPU v6 lite", 32 * 2**30, 1640e9, 180e9, 180e9, 4),
 }
-# The makers' dense TFLOP/s in half precision and in float32, by part of a device's name. The
-# first match counts. A TPU takes six passes over a float32 product.
+# The manufacturers' dense TFLOP/s in half precision and in float32. The first key that occurs in a
+# device's name applies. A TPU needs six passes for a float32 product.
 TERAFLOPS = {
     "H100 PCIe": (756, 51),
     "H100 NVL": (835, 60),
@@ -79,6 +80,7 @@ def chip_name(text: str) -> str | None:
 
 
 def chip_of_kind(device_kind: str) -> str | None:
+    """The key of `CHIPS` for the name that a device reports, or None if it is unknown."""
     found = maker_name(device_kind)
     return next((name for name, chip in CHIPS.items() if maker_name(chip.kind) == found), None)
 

@@ -20,7 +20,7 @@ LOOPBACK = "127.0.0.1"
 PORT_VARIABLE = "MESHFORMER_PORT_BASE"
 # Set to 1 where workers on one machine cannot reach each other on loopback, as in containers.
 NETWORKS_VARIABLE = "MESHFORMER_SEPARATE_NETWORKS"
-# Linux gives ports from 32768 up to outgoing connections, and Kubernetes has those from 30000.
+# Linux uses ports from 32768 up for outgoing connections, and Kubernetes uses those from 30000.
 _PORTS = range(20000, 30000)
 _TF_CONFIG_EXAMPLE = (
     'TF_CONFIG looks like {"cluster": {"worker": ["a:2222", "b:2222"]}, '
@@ -32,7 +32,8 @@ _TF_CONFIG_EXAMPLE = (
 class ClusterSpec:
     """This process's place among the workers of a job.
 
-    Worker 0 is the chief. `local_index` and `local_size` count the workers on this machine.
+    Worker 0 is the chief. `origin` names the launcher. `local_index` and `local_size` count only
+    the workers on this machine.
     """
 
     origin: str = ""
@@ -40,13 +41,13 @@ class ClusterSpec:
     size: int = 1
     local_index: int = 0
     local_size: int = 1
-    # Each worker's `host:port`. Some launchers tell only the chief's, or none.
+    # Each worker's `host:port`. Some launchers give only the chief's address, or none.
     addresses: tuple[str, ...] = ()
-    # TF_CONFIG's `evaluator` works alone, beside the cluster.
+    # Whether this is TF_CONFIG's `evaluator`, which works alone and does not join the cluster.
     is_evaluator: bool = False
-    # Whether it is known that the launcher has not given each worker GPUs of its own.
+    # Whether the workers on this machine are known to see the same GPUs.
     sees_shared_gpus: bool = False
-    # The same for all workers of one job, and different for another job that runs at the same time.
+    # An id that all workers of one job share, and that differs between concurrent jobs.
     job: str = ""
 
     @property
@@ -61,6 +62,11 @@ class ClusterSpec:
     def describe(self, worker: int) -> str:
         address = f" ({self.addresses[worker]})" if worker < len(self.addresses) else ""
         return f"worker {worker}{address}"
+
+    def describe_all(self, workers: Sequence[int]) -> str:
+        """Names the first four of these workers, and counts the rest."""
+        more = f" and {len(workers) - 4} more" if len(workers) > 4 else ""
+        return ", ".join(map(self.describe, workers[:4])) + more
 
     def devices_each(self, axes: Mapping[str, int]) -> int:
         if (total := math.prod(axes.values())) % self.size:
@@ -90,17 +96,17 @@ def _own_hosts() -> set[str]:
 
 
 def _job(*variables: str) -> str:
-    """A name for the job, from the launcher's variables that identify it and from the user's."""
+    """An id for the job, from the launcher's `variables` and the user's own job variable."""
     values = (os.environ.get(name) for name in (*variables, process.JOB_VARIABLE))
     return ".".join(filter(None, values))
 
 
 def _port(job: str) -> int:
-    """Worker 0's port, which all workers must know before they can talk."""
+    """Worker 0's port. It follows from the job's id, so all workers know it in advance."""
     return int(os.environ.get(PORT_VARIABLE, _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]))
 
 
-def _of_addresses(origin: str, addresses: Sequence[str], index: int, **more: Any) -> ClusterSpec:
+def _from_addresses(origin: str, addresses: Sequence[str], index: int, **more: Any) -> ClusterSpec:
     if not 0 <= index < len(addresses):
         raise ValueError(
             f"this process, number {index}, is not among {counted(len(addresses), 'worker')}"
@@ -121,7 +127,7 @@ def _tf_config() -> ClusterSpec | None:
     if task.get("type") == "evaluator":
         return ClusterSpec("TF_CONFIG", is_evaluator=True)
     jobs = {job: members for job, members in jobs.items() if job != "evaluator"}
-    # A job is a list of addresses, or has them by index.
+    # Each job is a list of addresses, or a dict from index to address.
     found = {
         (job, int(index)): address
         for job, members in jobs.items()
@@ -137,8 +143,10 @@ def _tf_config() -> ClusterSpec | None:
     if len(jobs.get("chief", ())) > 1:
         raise ValueError("there can be only one chief")
     if (own := (task.get("type"), int(task.get("index", -1)))) not in tasks:
-        raise ValueError(f"this process, {task.get('type')} {task.get('index')}, is not in it")
-    return _of_addresses(
+        raise ValueError(
+            f"this process, {task.get('type')} {task.get('index')}, is not in the cluster"
+        )
+    return _from_addresses(
         "TF_CONFIG",
         list(tasks.values()),
         list(tasks).index(own),
@@ -167,10 +175,10 @@ def _slurm() -> ClusterSpec | None:
     index = int(os.environ["SLURM_PROCID"])
     if {"SLURM_NODEID", "SLURM_LOCALID"} <= os.environ.keys():
         index = sum(counts[: int(os.environ["SLURM_NODEID"])]) + int(os.environ["SLURM_LOCALID"])
-    return _of_addresses("Slurm", addresses, index, job=job)
+    return _from_addresses("Slurm", addresses, index, job=job)
 
 
-def _of_ranks(origin: str, names: Sequence[str], job: str, host: str | None) -> ClusterSpec:
+def _from_ranks(origin: str, names: Sequence[str], job: str, host: str | None) -> ClusterSpec:
     """The cluster of a launcher that gives each process a rank.
 
     `names` are the environment variables for the rank, the size, the local rank and the local size.
@@ -186,28 +194,27 @@ def _open_mpi() -> ClusterSpec | None:
     if "OMPI_COMM_WORLD_SIZE" not in os.environ:
         return None
     names = [f"OMPI_COMM_WORLD_{x}" for x in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-    return _of_ranks("Open MPI", names, _job("PMIX_NAMESPACE"), None)
+    return _from_ranks("Open MPI", names, _job("PMIX_NAMESPACE"), None)
 
 
 def _torchrun() -> ClusterSpec | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-    # The id is "none" unless the user gives one. MASTER_PORT is the job's own, but torchrun's
-    # store may be listening there.
+    # The run's id is "none" unless the user gives one, so MASTER_PORT tells jobs apart. We cannot
+    # use that port ourselves, since torchrun's store may be listening on it.
     job = _job("TORCHELASTIC_RUN_ID", "MASTER_PORT")
-    return _of_ranks("torchrun", names, job, os.environ["MASTER_ADDR"])
+    return _from_ranks("torchrun", names, job, os.environ["MASTER_ADDR"])
 
 
 def _tpu_pod() -> ClusterSpec | None:
-    if (
-        listed := os.environ.get("TPU_WORKER_HOSTNAMES")
-    ) and "MEGASCALE_NUM_SLICES" not in os.environ:
+    listed = os.environ.get("TPU_WORKER_HOSTNAMES")
+    if listed and "MEGASCALE_NUM_SLICES" not in os.environ:
         if len(hosts := listed.split(",")) == 1:
             return None
         job = _job() or hosts[0]
         addresses = [f"{host}:{_port(job)}" for host in hosts]
-        return _of_addresses("a TPU pod", addresses, int(os.environ["TPU_WORKER_ID"]), job=job)
+        return _from_addresses("a TPU pod", addresses, int(os.environ["TPU_WORKER_ID"]), job=job)
     if not has_tpu() or xla_platform() != "tpu":
         return None
     from meshformer.backends.xla.internals import detect_cluster
@@ -216,7 +223,8 @@ def _tpu_pod() -> ClusterSpec | None:
     return ClusterSpec("a TPU pod", index, size, addresses=(chief,), job=_job()) if chief else None
 
 
-# mpirun and torchrun may run inside a step of Slurm's, and then start the workers themselves.
+# The first launcher found applies. mpirun and torchrun come before Slurm, because they may run
+# inside a Slurm step and start the workers themselves.
 _READERS: dict[str, Callable[[], ClusterSpec | None]] = {
     "TF_CONFIG": _tf_config,
     "Open MPI": _open_mpi,

@@ -1,7 +1,8 @@
 """Asks CUDA's driver library about the GPUs. Every container that can use a GPU has that library.
 
 Listing the GPUs starts CUDA, after which a process can neither hide GPUs from itself nor fork. So
-this file runs as a script of its own for that, and imports only the standard library.
+`list_gpus` runs this file as a script in another process, and the file imports only the standard
+library.
 """
 
 import ctypes

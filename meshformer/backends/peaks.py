@@ -17,15 +17,18 @@ _cpu_peaks: dict[type[Backend], float] = {}
 def accelerator_peak(device_kind: str, dtype: str) -> float | None:
     """Peak FLOP/s of one device, or None if the device is unknown."""
     rates = TERAFLOPS.get(maker_name(device_kind) or "")
-    return rates and 1e12 * rates[dtype == "float32"]
+    if not rates:
+        return None
+    half, single = rates
+    return 1e12 * (single if dtype == "float32" else half)
 
 
 def _timed_cpu_peak(backend: Backend) -> float:
-    """Peak FLOP/s of this machine in float32, from a product on each core at once.
+    """Measures this machine's peak float32 FLOP/s, with a product on every core at once.
 
-    They are the back end's own products, since NumPy's reach only half their rate on some CPUs.
-    The clock counts this process's CPU time, which does not grow while other processes, such as
-    workers that are still compiling, have the cores.
+    It times the back end's own products, since NumPy's are only half as fast on some CPUs. It
+    counts this process's CPU time instead of wall time, so that other processes, such as workers
+    that are still compiling, do not lower the result.
     """
     side, cores = 1024, process.cores()
     square = backend.squaring(np.ones((side, side), np.float32))
@@ -42,8 +45,8 @@ def _timed_cpu_peak(backend: Backend) -> float:
 def mesh_peak(backend: Backend, dtype: str, reached: float = 0.0) -> float | None:
     """Peak FLOP/s of all of the mesh's devices, or None if it is unknown.
 
-    A CPU's peak is the best rate that has been timed on it, and its clock speed varies. So a higher
-    rate that steps have `reached` becomes its peak from then on.
+    A CPU's peak is measured, and its clock speed varies. So if training steps have `reached` a
+    higher rate than the measurement, that rate becomes the peak.
     """
     spec, kind = cluster_spec(), type(backend)
     if "CPU" not in backend.device_kind:

@@ -21,20 +21,20 @@ _REPLY_SECONDS, _RETRY_SECONDS = 5, 0.1
 
 
 def meet(spec: ClusterSpec, chief: str) -> None:
-    """Returns once all of the job's workers have come, and the port of `chief` is free again."""
+    """Waits until all of the job's workers have arrived, and the chief's port is free again."""
     host, _, port = chief.rpartition(":")
     deadline = time.monotonic() + process.start_timeout()
     if spec.index == 0:
-        _gather(spec, int(port), deadline)
+        _await_workers(spec, int(port), deadline)
     else:
-        _report(spec, host.strip("[]"), int(port), deadline)
+        _report_to_chief(spec, host.strip("[]"), int(port), deadline)
 
 
 def _greeting(spec: ClusterSpec) -> bytes:
     return f"meshformer job {spec.job!r} of {spec.size} workers\n".encode()
 
 
-def _conflict(spec: ClusterSpec, what: str) -> RunError:
+def _conflict_error(spec: ClusterSpec, what: str) -> RunError:
     if spec.origin == "TF_CONFIG":
         remedy = "Give each job its own ports in TF_CONFIG, and all of its workers the same cluster"
     else:
@@ -42,10 +42,9 @@ def _conflict(spec: ClusterSpec, what: str) -> RunError:
     return RunError(f"{what}, so worker {spec.index} stops. {remedy}.")
 
 
-def _late(spec: ClusterSpec, missing: list[int]) -> RunError:
-    more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
+def _timeout_error(spec: ClusterSpec, missing: list[int]) -> RunError:
     return RunError(
-        f"{', '.join(map(spec.describe, missing[:4]))}{more} did not start within "
+        f"{spec.describe_all(missing)} did not start within "
         f"{process.start_timeout():.0f} s. Check that every worker runs and can reach worker 0, "
         "or raise --worker_timeout."
     )
@@ -60,11 +59,11 @@ def _listen(spec: ClusterSpec, port: int) -> socket.socket:
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
-        raise _conflict(spec, f"another job or program is using port {port}") from None
+        raise _conflict_error(spec, f"another job or program is using port {port}") from None
 
 
 def _is_waiting(connection: socket.socket) -> bool:
-    """Whether a worker that has given its index is still there. It sends nothing after that."""
+    """Whether a worker is still connected. After its index, it sends nothing more."""
     connection.setblocking(False)
     try:
         connection.recv(1)
@@ -73,13 +72,13 @@ def _is_waiting(connection: socket.socket) -> bool:
     return False
 
 
-def _gather(spec: ClusterSpec, port: int, deadline: float) -> None:
+def _await_workers(spec: ClusterSpec, port: int, deadline: float) -> None:
     workers: dict[int, socket.socket] = {}
     with contextlib.ExitStack() as admitted:
         with _listen(spec, port) as server:
             while len(workers) < spec.size - 1:
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise _late(spec, sorted({*range(1, spec.size)} - workers.keys()))
+                    raise _timeout_error(spec, sorted({*range(1, spec.size)} - workers.keys()))
                 server.settimeout(left)
                 # A client that does not answer with an index is not one of our workers.
                 with contextlib.suppress(OSError, ValueError), server.accept()[0] as connection:
@@ -97,7 +96,7 @@ def _gather(spec: ClusterSpec, port: int, deadline: float) -> None:
             connection.sendall(_START)
 
 
-def _report(spec: ClusterSpec, host: str, port: int, deadline: float) -> None:
+def _report_to_chief(spec: ClusterSpec, host: str, port: int, deadline: float) -> None:
     greeting, has_met = _greeting(spec), False
     while (left := deadline - time.monotonic()) > 0:
         # The chief may not be listening yet, or may be started again while we wait.
@@ -112,10 +111,12 @@ def _report(spec: ClusterSpec, host: str, port: int, deadline: float) -> None:
                 if (answer := connection.recv(32)) == _START:
                     return
                 if answer == _TAKEN:
-                    raise _conflict(spec, f"the job at {host}:{port} has a worker {spec.index}")
+                    raise _conflict_error(
+                        spec, f"the job at {host}:{port} already has a worker {spec.index}"
+                    )
             elif not greeting.startswith(heard):
-                raise _conflict(spec, f"another job or program is listening at {host}:{port}")
+                raise _conflict_error(spec, f"another job or program is listening at {host}:{port}")
         time.sleep(_RETRY_SECONDS)
     if has_met:
         raise RunError("another worker did not start in time. The log of worker 0 names it.")
-    raise _late(spec, [0])
+    raise _timeout_error(spec, [0])

@@ -1,4 +1,4 @@
-"""From a model and hparams to programs. This half needs TensorFlow and Mesh TensorFlow."""
+"""Compiles a model and its hparams into programs. This needs TensorFlow and Mesh TensorFlow."""
 
 from meshformer.compiler.compiler import Compiler, model_class_of
 

@@ -1,4 +1,4 @@
-"""Moves the routers' biases at the end of a training step, to even out the experts' loads."""
+"""Adjusts the routers' biases at the end of a training step, to even out the experts' loads."""
 
 import collections
 
@@ -14,10 +14,10 @@ Loads = dict[mtf.Variable, list[mtf.Tensor]]
 
 
 def collect_loads(graph: mtf.Graph, accumulates: bool, last: bool) -> Loads:
-    """For each bias that is not frozen, its experts' loads in each pass of the model.
+    """Returns the experts' loads in each forward pass, for each router bias that is not frozen.
 
-    They are summed over devices and microbatches as gradients are, so only the `last` microbatch
-    has any tensors to give.
+    Like gradients, loads are summed over devices and microbatches. So the lists are empty except in
+    the `last` microbatch.
     """
     passes: Loads = collections.defaultdict(list)
     for op in graph.operations:
@@ -36,7 +36,7 @@ def collect_loads(graph: mtf.Graph, accumulates: bool, last: bool) -> Loads:
 
 
 def _change(rate: float, applied: tf.Tensor, *passes: tf.Tensor) -> tf.Tensor:
-    """`rate * sign(mean - load)`, in integers, so that no rounding decides a sign."""
+    """Computes `rate * sign(mean - load)` in integers, so that rounding cannot flip a sign."""
     loads = tf.cast(tf.add_n(passes), tf.int32)
     total, experts = tf.reduce_sum(loads, -1, keepdims=True), loads.shape[-1]
     is_below, is_above = loads < (total + experts - 1) // experts, loads > total // experts
@@ -45,8 +45,10 @@ def _change(rate: float, applied: tf.Tensor, *passes: tf.Tensor) -> tf.Tensor:
 
 
 class Balance(Op):
-    """If the step was `applied`, raises by `rate` the bias of each expert with less than the mean
-    load, and lowers that of each with more."""
+    """Raises the bias of each expert whose load is below the mean, and lowers those above it.
+
+    Each bias moves by `rate`, and only if the optimizer's update was `applied`.
+    """
 
     def __init__(self, loads: Loads, rate: float, applied: mtf.Tensor) -> None:
         super().__init__("balance", [applied, *(x for each in loads.values() for x in each)], [])

@@ -1,4 +1,4 @@
-"""Refuses a layout that does not fit a graph, with the numbers and a way out."""
+"""Checks that a layout fits a graph, and explains how to change it if it does not."""
 
 import logging
 
@@ -10,8 +10,8 @@ from meshformer.ops.loop import Begin, loops_of
 
 log = logging.getLogger(__name__)
 
-# The dimensions that any layout may name, since one layout serves many models, and the hparam
-# that sets each.
+# The hparam that sets each standard dimension. A layout may name these dimensions even if the model
+# lacks them, because one layout serves many models.
 STANDARD_DIMS = {
     "batch": "batch_size",
     "outer_batch": "outer_batch_size",
@@ -39,17 +39,19 @@ def has_pipeline(graph: mtf.Graph) -> bool:
 
 
 def _check_stages(graph: mtf.Graph, mesh: MeshSpec) -> None:
+    """Refuses a layout that splits a pipeline's tensors over the mesh axis of its stages."""
     axis = mesh.layout[LAYERS_DIM]
     inside = _shapes([op for loop in loops_of(graph.operations) for op in loop[:-1]])
     for name in (name for dims in inside for name, _ in dims if mesh.layout.get(name) == axis):
         raise MeshformerError(
-            f'layout "{LAYERS_DIM}:{axis};{name}:{axis}" gives each device along {axis} other '
-            f"layers, so they cannot share those layers' {name} too.\nRemove one of the rules, or "
+            f'layout "{LAYERS_DIM}:{axis};{name}:{axis}" puts different layers on each device '
+            f"along {axis}, so that axis cannot also split {name}.\nRemove one of the rules, or "
             "give each its own axis in mesh_shape."
         )
 
 
 def check_layout(graph: mtf.Graph, mesh: MeshSpec) -> None:
+    """Raises an error unless the layout can split every tensor and variable of the graph."""
     if has_pipeline(graph):
         _check_stages(graph, mesh)
     for dims in _shapes(graph.operations):
@@ -84,7 +86,7 @@ def _check_shape(dims: tuple[mtf.Dimension, ...], mesh: MeshSpec) -> None:
 
 
 def _check_division(hparam: str, dim: mtf.Dimension, dims: Dims, axis: str, devices: int) -> None:
-    """`dim` is one of a tensor's `dims`."""
+    """Raises an error unless `devices` divides `dim`, which is one of a tensor's `dims`."""
     if dim.size % devices == 0:
         return
     below = dim.size - dim.size % devices
@@ -110,7 +112,10 @@ def dimension_names(graph: mtf.Graph) -> set[str]:
 
 
 def check_names(graph: mtf.Graph, mesh: MeshSpec) -> None:
-    """A misspelt rule would otherwise replicate the whole model in silence."""
+    """Refuses a layout that names a dimension which is neither standard nor in the model.
+
+    Without this check, a misspelt rule would silently replicate the whole model.
+    """
     present = dimension_names(graph)
     for dim in mesh.named:
         if dim not in present and dim not in STANDARD_DIMS:

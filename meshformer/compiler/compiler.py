@@ -1,4 +1,4 @@
-"""A model and its hparams as a source of programs."""
+"""The `Compiler`, which builds the program for each step of a model."""
 
 import logging
 import math
@@ -60,7 +60,8 @@ def model_class_of(model: type[MtfModel] | str) -> type[MtfModel]:
 class Compiler:
     """Builds a step's graph, checks that it fits the mesh, and lowers it for `target`.
 
-    With `published_dtype` the model only predicts, and holds its matrices in that type.
+    If `published_dtype` is given, the model is for inference only, and may keep its matrices in
+    that type.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class Compiler:
         self.mesh = self.shapes.mesh
         self.builder = StepBuilder(hparams, model_class, target, has_cpu_kernels, published_dtype)
         self._trains = published_dtype is None
-        # Graphs that were built to describe the model, and have yet to be lowered.
+        # Graphs that were built to inspect the model are kept here until they are lowered.
         self._graphs: dict[tuple[Step, Signature], StepGraph] = {}
 
     def batch_format(self, mode: ModeKeys) -> MtfModel:
@@ -97,6 +98,7 @@ class Compiler:
         return step_graph(self.builder.build(step), signature, mesh)
 
     def require_memory(self, step: Step, signature: Signature) -> None:
+        """Raises an error if the step clearly cannot fit in a device's memory."""
         graph = self.graph(step, signature)
         stored = sum(spec.slice_bytes for spec in graph.variables.values())
         require_memory(stored, self._memory, "the variables", "Lower d_model or the other sizes")
@@ -118,7 +120,7 @@ class Compiler:
         return lower(self._graphs.pop((step, signature)), self.target)
 
     def _example_graph(self, step: Step, mode: ModeKeys, example: Batch) -> StepGraph:
-        """For one pass over such rows, whose memory is not needed."""
+        """Builds the graph for one microbatch of rows like `example`, without allocating them."""
         row = {name: array[:1] for name, array in example.items()}
         row = make_feed(self.batch_format(mode).prepare_batch(row, self.shapes.lengths), 1)
         passes = self.batch_format(mode).passes
@@ -136,20 +138,19 @@ class Compiler:
         return self._graphs[step, signature]
 
     def training_graph(self, example: Batch) -> StepGraph:
-        """The training step (its last microbatch) for batches like this one."""
+        """Builds the graph of a training step's last microbatch, for batches like `example`."""
         try:
             return self._example_graph(Step("train"), ModeKeys.TRAIN, example)
         except MeshformerError as error:
-            if (parts := self.hparams[MeshConfig].num_microbatches) > 1 and "batch_size" in str(
-                error
-            ):
+            parts = self.hparams[MeshConfig].num_microbatches
+            if parts > 1 and "batch_size" in str(error):
                 raise MeshformerError(
                     f"{error}\nThat batch is one of {parts} microbatches."
                 ) from None
             raise
 
     def check(self) -> StepGraph | None:
-        """The training step, if the model knows what its batches are like."""
+        """Builds and checks the training graph. Returns None if the model has no example batch."""
         example = self.batch_format(ModeKeys.TRAIN).example_batch()
         return self.training_graph(example) if example else None
 
@@ -171,7 +172,11 @@ class Compiler:
         return ModelSpec(graph.variables, frozenset(dimension_names(graph.graph)), loss_form)
 
     def _check_quantized(self, step: StepGraph) -> None:
-        """A run's own nf4 is no mistake where a later command has switched its adapters off."""
+        """Raises an error if the user asked for nf4 and no weight is quantized.
+
+        A value of nf4 that was only stored with the run is allowed, because a later command may
+        have switched the run's adapters off.
+        """
         config = self.hparams[FrozenConfig]
         is_asked = config.frozen_dtype == "nf4" and "frozen_dtype" in config.given()
         if is_asked and not any(spec.quantized for spec in step.variables.values()):
@@ -188,10 +193,11 @@ class Compiler:
         ):
             log.warning(
                 "Muon is for the matrices of a stack's layers, and this model has none, so all "
-                "its weights train with AdamW. Choose some with mf.layers.mark_matrix."
+                "its weights train with AdamW. Mark matrices for Muon with mf.layers.mark_matrix."
             )
         if self.hparams[MeshConfig].recompute_grads and not graph_state(step.graph).recomputable:
             log.warning(
-                "recompute_grads saves nothing, since the model marks nothing. Build each "
-                "layer in `with mf.ops.recompute.recomputable(mesh.graph, enabled):`."
+                "recompute_grads saves nothing, since the model marks no operation as "
+                "recomputable. Build each layer in "
+                "`with mf.ops.recompute.recomputable(mesh.graph, enabled):`."
             )

@@ -1,4 +1,4 @@
-"""Exact mode while a step is lowered: Mesh TensorFlow's own sums, and no deferred all-reduce."""
+"""Exact mode's changes to lowering: it replaces Mesh TensorFlow's sums, and defers none."""
 
 import functools
 import string
@@ -20,7 +20,8 @@ def _lower_sum(op: mtf.Operation, lowering: mtf.Lowering) -> None:
     kept = [dim for dim in output.shape if dim in dims]
     summed = [dim for dim in dims if dim not in output.shape]
     if len(shapes) > 1 and (len(shapes) > 2 or len(dims) in map(len, shapes)):
-        # With the products as its only factor, a sum keeps more bits, and ignores padding.
+        # Multiplying first gives the sum a single factor to round to the grid. That keeps more
+        # bits, and makes the result independent of padding.
         def product(*xs: tf.Tensor) -> tf.Tensor:
             orders = [[dim for dim in dims if dim in shape] for shape in shapes]
             ordered = map(permuted, xs, shapes, orders)
@@ -40,10 +41,13 @@ def _lower_sum(op: mtf.Operation, lowering: mtf.Lowering) -> None:
     lowering.set_tensor_lowering(output, y)
 
 
-def _lower_at_once(
+def _lower_and_reduce(
     op: mtf.Operation, lower: Callable[[mtf.Lowering], None], lowering: mtf.Lowering
 ) -> None:
-    """An all-reduce that was deferred past a later operation would round at another place."""
+    """Lowers an operation, and runs the all-reduces of its outputs at once.
+
+    Deferring an all-reduce past a later operation would move the point at which the sum is rounded.
+    """
     lower(lowering)
     for x in op.outputs:
         if isinstance(value := lowering.tensors[x], mtf.LazyAllreduceSum):
@@ -51,7 +55,7 @@ def _lower_at_once(
 
 
 def lower_exactly(operations: Sequence[mtf.Operation]) -> None:
-    """Changes how these operations will be lowered."""
+    """Replaces the `lower` method of each operation with its version for exact mode."""
     for op in operations:
         if isinstance(op, Sum) and op.output.dtype != tf.float64:
             raise InexactError(
@@ -61,4 +65,4 @@ def lower_exactly(operations: Sequence[mtf.Operation]) -> None:
             )
         is_replaced = is_stock_sum(op) and op.outputs[0].dtype.is_floating
         lower = functools.partial(_lower_sum, op) if is_replaced else op.lower
-        op.lower = functools.partial(_lower_at_once, op, lower)
+        op.lower = functools.partial(_lower_and_reduce, op, lower)

@@ -1,4 +1,4 @@
-"""The features as a model sees them."""
+"""The mapping of features that a model receives."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ class MissingFeatureError(MeshformerError):
 
 
 class ModelFeatures(FedFeatures):
-    """Keeps a record of those that the model reads."""
+    """A batch's features, with a record of which ones the model has read."""
 
     def __init__(self, features: Features, mode: ModeKeys) -> None:
         self._features = {n: x for n, x in features.items() if not n.startswith(scalars.PREFIX)}
@@ -40,10 +40,14 @@ class ModelFeatures(FedFeatures):
         given = ", ".join(sorted(self.keys() - set(ADDED_FEATURES)))
         message = f'the model needs the feature "{name}", and the batch has {given}.'
         if self._mode == ModeKeys.PREDICT and name == "targets":
-            message += " To do without, return (output, None) when self.mode is ModeKeys.PREDICT."
+            message += (
+                " To predict without targets, return (output, None) when self.mode is "
+                "ModeKeys.PREDICT."
+            )
         raise MissingFeatureError(message)
 
     def require_read(self, *names: str) -> None:
+        """Raises an error if the batch has one of these features and the model has not read it."""
         for name in sorted(self._unread.intersection(names)):
             raise MeshformerError(
                 f"the model's loss is a scalar that ignores {name}. Return the loss with its "

@@ -1,4 +1,4 @@
-"""Counts the FLOPs of a traced op."""
+"""Counts the FLOPs of the matrix products in a traced TensorFlow graph."""
 
 import json
 import math
@@ -16,14 +16,14 @@ def elements(x: tf.Tensor) -> int:
 
 
 def custom_call_settings(op: tf.Operation) -> dict[str, Any]:
-    """The settings of one of our custom calls. Any other op has none."""
+    """The settings of one of our custom calls, or an empty dict for any other op."""
     if op.type != "XlaCustomCallV2":
         return {}
     return json.loads(bytes.fromhex(op.get_attr("backend_config").decode()))
 
 
 def flops_of(op: tf.Operation) -> int:
-    """Those of products. A pipeline's idle ticks do not count."""
+    """The FLOPs of an op's matrix products, not counting a pipeline's idle ticks."""
     if op.type in _TRANSPOSES_FIRST:
         depth = op.inputs[0].shape[-2 if op.get_attr(_TRANSPOSES_FIRST[op.type]) else -1] or 0
         return 2 * depth * elements(op.outputs[0])

@@ -1,4 +1,4 @@
-"""A quick estimate of the least memory that a step takes, from its graph alone."""
+"""A quick lower bound on the memory that a step needs, from its graph alone."""
 
 import math
 
@@ -9,7 +9,7 @@ from meshformer.compiler.step_graph import StepGraph
 
 
 def activation_bytes(step: StepGraph) -> int:
-    """The most that one device holds at once, of tensors that a later operation reads."""
+    """The peak bytes of activations on one device, if each is freed after its last use."""
     operations = hoisted(needed(step.graph.operations, step.outputs))
     last_reader = {x: op for op in operations for x in op.inputs}
     held: dict[mtf.Tensor, int] = {}

@@ -1,4 +1,4 @@
-"""Decodes several tokens in one program: the graph of one token's step, run as a while loop."""
+"""Decodes several tokens in one program, by running one token's graph in a while loop."""
 
 import functools
 from collections.abc import Sequence
@@ -22,34 +22,34 @@ from meshformer.program.scalars import PREFIX
 
 
 class _State(NamedTuple):
-    """What the loop carries from one step to the next, for each row."""
+    """The state of each row, which the loop carries from one iteration to the next."""
 
-    # Its ids by position, the position of the last, and how many more it may have.
+    # The row's token ids, the position of its last token, and how many more it may generate.
     history: mtf.Tensor
     position: mtf.Tensor
     remaining: mtf.Tensor
-    # The tokens that it has had in this call, their log-probabilities, and their number.
+    # The tokens generated in this call, their log-probabilities, and their number.
     tokens: mtf.Tensor
     log_probs: mtf.Tensor
     count: mtf.Tensor
 
 
 class _Iteration(Op):
-    """The state at the start of an iteration."""
+    """Marks the start of the loop's body. Its outputs are the state before an iteration."""
 
     def __init__(self, first: list[mtf.Tensor]) -> None:
         super().__init__("iteration", first, [like(x) for x in first])
 
 
 class _Repeat(Op):
-    """Ends the loop's body. Its outputs are the state after the last iteration."""
+    """Marks the end of the loop's body. Its outputs are the state after the last iteration."""
 
     def __init__(self, after: _State, goes_on: mtf.Tensor) -> None:
         super().__init__("repeat", [*after, goes_on], [like(x) for x in after])
 
 
 def _written(before: tf.Tensor, new: tf.Tensor, place: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """With the first `count` of each row's `new` values from its `place` on."""
+    """Returns `before` with each row's first `count` values of `new` written at `place`."""
     offsets = tf.range(before.shape[-1]) - place[..., None]
     for offset, values in enumerate(tf.split(new, new.shape[-1], -1)):
         before = tf.where(tf.equal(offsets, offset) & (offset < count[..., None]), values, before)
@@ -59,10 +59,11 @@ def _written(before: tf.Tensor, new: tf.Tensor, place: tf.Tensor, count: tf.Tens
 def generate(
     model: MtfTransformer, features: Features, mesh: mtf.Mesh, entries: CacheEntries
 ) -> _State:
-    """Decodes for as long as `least_open` rows or more have not ended.
+    """Builds a loop that decodes while at least `least_open` rows are unfinished.
 
-    A row ends with one of its `ends`, or once it has had its `remaining` tokens. The feature
-    `guesses` has a place for each token that a step may guess, which only greedy decoding does.
+    A row finishes when it generates one of its `ends`, or has used up its `remaining` tokens. For
+    speculative decoding, which is always greedy, the width of the feature `guesses` is the number
+    of tokens that one iteration may guess.
     """
     graph_state(mesh.graph).reuses_weights = True
     imported = functools.partial(model.import_feature, mesh)
@@ -86,10 +87,12 @@ def generate(
     logits = mtf.reshape(logits, [*ids.shape, logits.shape[-1]])
 
     def own_number(uniform: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """Picks each row's random number for its next token."""
         index = tf.minimum(count, uniform.shape[-1] - 1)
         return tf.gather(uniform, index, batch_dims=count.shape.rank)
 
     def left(remaining: tf.Tensor, count: tf.Tensor, has_ended: tf.Tensor) -> tf.Tensor:
+        """The number of tokens that each row may still generate after this iteration."""
         return tf.where(has_ended, 0, remaining - count)
 
     number = ops.local(own_number, [uniform, state.count], state.count.shape, tf.float64)
@@ -110,13 +113,13 @@ def generate(
         written(state.log_probs, log_probs, state.count),
         state.count + count,
     )
-    # Summed over the mesh, so that all devices leave the loop together.
+    # The count is summed over the mesh, so that all devices leave the loop together.
     open_rows = mtf.reduce_sum(mtf.sign(after.remaining))
     return _State(*_Repeat(after, mtf.greater_equal(open_rows, least_open)).outputs)
 
 
 class _While:
-    """Stands in the list of operations for the loop."""
+    """Replaces the decoding loop's operations in the graph, and lowers them as a while loop."""
 
     name, outputs = "generate", ()
 
@@ -132,7 +135,7 @@ class _While:
     def lower(self, lowering: mtf.Lowering) -> None:
         tensors, impl = lowering.tensors, lowering.mesh_impl(self._iteration)
         on, ready = Devices(impl), [x for x in self._outer if not isinstance(tensors[x], Stacked)]
-        # XLA would move what looks cheap back into the loop.
+        # Without a barrier, XLA would move cheap-looking operations back into the loop.
         tensors.update(zip(ready, on.after([reduced(tensors[x]) for x in ready]), strict=True))
 
         def iteration(carry: list[LaidOut]) -> tuple[LaidOut, list[LaidOut]]:
@@ -148,14 +151,18 @@ class _While:
 
 
 def nest_generation(operations: Sequence[mtf.Operation], impl: SlicedMesh) -> list[mtf.Operation]:
-    """What is the same for every token, such as a weight's cast, is done once before the loop."""
+    """Nests all of a graph's loops, including the decoding loop if it has one.
+
+    Operations whose result is the same for every token, such as a weight's cast, are moved in front
+    of the decoding loop.
+    """
     if not any(isinstance(op, _Repeat) for op in operations):
         return nest_loops(operations)
 
     def is_read_anew(op: mtf.Operation) -> bool:
         if not isinstance(op, mtf.Variable):
             return False
-        # Held whole, weights that are stored split might not fit.
+        # Weights that are sharded in storage might not fit if all were gathered at once.
         stored, computed = partition_of(op, impl.spec), impl.spec.partition(op.shape.dims)
         return not op.trainable or stored.axes != computed.axes
 

@@ -1,4 +1,4 @@
-"""Finds the sums in a program that exact mode cannot cover, and refuses them by name."""
+"""Finds the operations of a program that exact mode cannot make exact, and refuses them."""
 
 import re
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from meshformer.program.program import CUSTOM_CALL_PREFIX
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?\S+ = \(?(\w+)\[.*? ([a-z][\w-]*)\((.*)")
 _FLOATS = {"f16", "bf16", "f32", "f64", "c64", "c128"}
-# XLA's operations whose floats always depend on how a tensor is split.
-_OWN_ORDER = {
+# The results of these XLA operations always depend on how a tensor is split.
+_ALWAYS_INEXACT = {
     "convolution": "is a convolution",
     "rng": "draws other random numbers on each device",
     "fft": "is a Fourier transform",
@@ -20,7 +20,7 @@ _OWN_ORDER = {
     "batch-norm-grad": "is a batch norm",
     "select-and-scatter": "adds up the gradient of a pooling",
 }
-# Those that combine floats with a function, which is harmless unless it adds or multiplies.
+# These operations combine floats with a function. They are exact unless it adds or multiplies.
 _COMBINING = {
     "reduce": "multiplies the entries of an axis, or sums them in float64",
     "reduce-window": "is a running or a windowed sum",
@@ -28,21 +28,21 @@ _COMBINING = {
 }
 
 
-def _action(dtype: str, kind: str, combines: str | None, attributes: str) -> str | None:
-    """What makes an instruction's bits depend on an order, if anything does."""
+def _why_inexact(dtype: str, kind: str, combines: str | None, attributes: str) -> str | None:
+    """Says why an instruction's result depends on the order of its terms, or returns None."""
     if dtype in ("f16", "bf16", "f32") and (kind, combines) in [("reduce", "add"), ("dot", None)]:
-        # The back end puts it on a grid.
+        # The back end replaces these with exact versions.
         return None
     if kind == "dot":
         return "is a product in float64, or of complex numbers"
     if kind == "custom-call" and _sums_over_devices(attributes):
         return "adds up floats from several devices"
-    return _OWN_ORDER.get(kind) or (_COMBINING.get(kind) if combines else None)
+    return _ALWAYS_INEXACT.get(kind) or (_COMBINING.get(kind) if combines else None)
 
 
 def _inexact(hlo: str) -> Iterator[tuple[str, str]]:
-    """The name of each op of a program whose result depends on an order, and what it does."""
-    # For each function that has been defined so far, whether it adds or multiplies floats.
+    """Yields the name of each inexact op in a program's HLO, and the reason why it is inexact."""
+    # `arithmetic` has "add" or "multiply" for each function so far that does so with floats.
     function, arithmetic = "", dict[str, str]()
     for line in hlo.splitlines():
         if line.endswith("{"):
@@ -55,7 +55,9 @@ def _inexact(hlo: str) -> Iterator[tuple[str, str]]:
         named, applied = (re.search(x, rest) for x in (r'op_name="(.*?)"', r"to_apply=([^,\s]+)"))
         name = named[1] if named else kind
         combines = arithmetic.get(applied[1]) if applied else None
-        if f"/{ON_GRID}" not in f"/{name}" and (action := _action(dtype, kind, combines, rest)):
+        if f"/{ON_GRID}" not in f"/{name}" and (
+            action := _why_inexact(dtype, kind, combines, rest)
+        ):
             yield name, action
 
 
@@ -66,7 +68,7 @@ def _sums_over_devices(attributes: str) -> bool:
 
 
 def refuse_inexact(hlo: str) -> None:
-    """Raises for the first sum in a program's HLO text that would depend on the mesh."""
+    """Raises an error for the first op in a program's HLO whose result depends on the mesh."""
     for name, action in _inexact(hlo):
         raise InexactError(
             name.removesuffix("/XlaCustomCallV2"),

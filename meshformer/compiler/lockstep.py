@@ -1,8 +1,8 @@
 """Lowers the graphs of several microbatches side by side, so that their pipelines run as one.
 
-An ordinary pipeline has one graph for all microbatches, and sums over them in other places than
-gradient accumulation does. Exact mode needs the bits of the latter, so there each microbatch keeps
-its own graph, and only the stages' work is interleaved.
+An ordinary pipeline has one graph for all microbatches, and sums over them at different points than
+gradient accumulation does. Exact mode must give the same bits as gradient accumulation. So in exact
+mode each microbatch keeps its own graph, and only the stages' work is interleaved.
 """
 
 import functools
@@ -19,7 +19,10 @@ from meshformer.program.scalars import EARLIER_WEIGHT, IS_FIRST, PREFIX, PROCEED
 
 
 def features_of_each(features: Mapping[str, tf.Tensor]) -> list[dict[str, tf.Tensor]]:
-    """Each microbatch's features, with the step's scalars. `joint_outputs` chains those."""
+    """Splits a joint feed into each microbatch's features, each with the step's scalars.
+
+    `joint_outputs` later combines the scalars that microbatches usually pass on to each other.
+    """
     first, *others = joint_feed.split(features)
     scalars = {name: x for name, x in first.items() if name.startswith(PREFIX)}
     scalars |= {name: tf.zeros([]) for name in (EARLIER_WEIGHT, IS_FIRST) if others}
@@ -27,7 +30,11 @@ def features_of_each(features: Mapping[str, tf.Tensor]) -> list[dict[str, tf.Ten
 
 
 def joint_outputs(parts: Sequence[dict[str, tf.Tensor]]) -> dict[str, tf.Tensor]:
-    """The last microbatch's scalars become what they would be had each run after the other."""
+    """Joins the outputs of several microbatches into one dict.
+
+    The last microbatch's scalars get the values that they would have if the microbatches had run
+    one after another.
+    """
     *earlier, last = parts
     if not earlier:
         return last
@@ -37,7 +44,7 @@ def joint_outputs(parts: Sequence[dict[str, tf.Tensor]]) -> dict[str, tf.Tensor]
 
 
 def lower_together(meshes: Sequence[mtf.Mesh], impl: SlicedMesh) -> list[mtf.Lowering]:
-    """The graphs of `meshes` must be alike, and have their loops nested."""
+    """Lowers the graphs of `meshes`, which must have the same operations and nested loops."""
     for op in meshes[0].graph.operations if len(meshes) > 1 else ():
         if isinstance(op, mtf.RandomOperation):
             raise InexactError(
@@ -50,10 +57,10 @@ def lower_together(meshes: Sequence[mtf.Mesh], impl: SlicedMesh) -> list[mtf.Low
         # A microbatch must see the state that the one before it has left.
         return [mtf.Lowering(mesh.graph, {mesh: impl}, autostack=False) for mesh in meshes]
     lowerings = [mtf.Lowering(mtf.Graph(), {mesh: impl}, autostack=False) for mesh in meshes]
-    for twins in zip(*(mesh.graph.operations for mesh in meshes), strict=True):
-        runs = list(zip(twins, lowerings, strict=True))
-        if isinstance(twins[0], Pipeline):
-            twins[0].lower(lowerings[0], runs[1:])
+    for same_ops in zip(*(mesh.graph.operations for mesh in meshes), strict=True):
+        runs = list(zip(same_ops, lowerings, strict=True))
+        if isinstance(same_ops[0], Pipeline):
+            same_ops[0].lower(lowerings[0], runs[1:])
         else:
             for op, lowering in runs:
                 lower_all([op], lowering)

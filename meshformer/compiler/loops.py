@@ -12,14 +12,14 @@ Users = dict[mtf.Tensor, list[mtf.Operation]]
 
 
 def block_of(impl: mtf.MeshImpl, x: Stacked | LaidOut, index: tf.Tensor) -> LaidOut:
-    """Within a loop: this block's part of a `Stacked` value, or an unstacked value as it is."""
+    """Inside a loop, the entry `index` of a `Stacked` value. Other values pass unchanged."""
     if not isinstance(x, Stacked):
         return x
     return tf.nest.map_structure(lambda part: impl.slicewise(impl.take, part, index), x.value)
 
 
 def reduced(x: LaidOut) -> LaidOut:
-    """Runs a deferred all-reduce now. Inside a loop it would run in every iteration."""
+    """Runs a deferred all-reduce now, so that a loop does not run it in every iteration."""
     return x.to_laid_out_tensor() if isinstance(x, mtf.LazyAllreduceSum) else x
 
 
@@ -30,10 +30,11 @@ def lower_all(operations: list[mtf.Operation], lowering: mtf.Lowering) -> None:
 
 
 class _LateGradients:
-    """All-reduces each block's gradients in the next iteration, beside that block's products.
+    """Delays each block's gradient all-reduce by one iteration, to overlap it with compute.
 
-    A collective cannot outlast its iteration, and in its own there is little left to overlap with.
-    The loop carries the devices' own terms, and the first iteration sums zeros.
+    A collective must finish within its iteration, and by the time that a gradient exists, its own
+    iteration has little compute left. So the loop carries each device's unreduced gradients into
+    the next iteration. The first iteration all-reduces zeros.
     """
 
     def __init__(self, on: Devices, kept: Iterable[mtf.Tensor], tokens: Dims) -> None:
@@ -44,8 +45,8 @@ class _LateGradients:
         self.first = {x: value for x, value in zeros.items() if value is not None}
         self._on, self._axes = on, list[list[int]]()
 
-    def own_terms(self, tensors: Mapping[mtf.Tensor, LaidOut]) -> list[LaidOut]:
-        """What this iteration passes on. The axes to sum over are known from here on."""
+    def unreduced_terms(self, tensors: Mapping[mtf.Tensor, LaidOut]) -> list[LaidOut]:
+        """Returns the gradients to carry on, and records the mesh axes to sum them over."""
         pairs = [unreduced(tensors[x]) for x in self.first]
         self._axes = [axes for _, axes in pairs]
         return [terms for terms, _ in pairs]
@@ -55,10 +56,11 @@ class _LateGradients:
 
 
 class Loop:
-    """Stands in the list of operations for a loop. `users` gives those that read each tensor.
+    """Replaces a loop's operations in the graph, and lowers them as the body of a scan.
 
-    A tensor of the body that is read after the loop is kept for every block, as the backward pass
-    needs activations and the update needs gradients, unless only its `Sum` is wanted.
+    `users` maps each tensor to the operations that read it. If a tensor of the body is read after
+    the loop, its value is kept for every block: the backward pass needs the activations, and the
+    update needs the gradients. A tensor that only a `Sum` reads is added up instead.
     """
 
     outputs = ()
@@ -97,12 +99,12 @@ class Loop:
             for (op, weight), held in zip(stored.items(), fetched, strict=True):
                 tensors[op.value] = weight.decoded(held)
             lower_all([op for op in self._body if op not in stored], lowering)
-            passed = [tensors[self._end.inputs[0]], *ahead], late.own_terms(tensors)
+            passed = [tensors[self._end.inputs[0]], *ahead], late.unreduced_terms(tensors)
             terms = [Addend(tensors[op.inputs[0]]) for op in self._sums]
             grads = [Addend(x, (index - stride) % count, count) for x in late.summed(earlier)]
             return passed, [tensors[x] for x in kept], terms + grads
 
-        start = (count - 1) * begin.reverse
+        start = count - 1 if begin.reverse else 0
         first = [outer[begin.inputs[0]], *gathered(tf.constant(start))], list(late.first.values())
         ((last, *_), left), stacks, sums = impl.scan(count, iteration, first, True, begin.reverse)
         tensors.update(outer | {self._end.output: last})

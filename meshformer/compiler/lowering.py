@@ -32,7 +32,7 @@ def lower(step: StepGraph, target: Target) -> Program:
 
 
 def trace(step: StepGraph, target: Target) -> Program:
-    """To be looked at and not run: on any mesh, its `code` is a TensorFlow function."""
+    """Traces a step for inspection only. On any mesh, its `code` is a TensorFlow function."""
     with eagerly():
         if target.mesh_impl == "xla":
             return _stablehlo(step, target, converts=False)
@@ -62,7 +62,11 @@ def _outputs(step: StepGraph, given: list[tf.Tensor], impl: SlicedMesh) -> dict[
 
 
 def _function(step: StepGraph, target: Target) -> Program:
-    """Each array is a handle: the device's own under SIMD, every device's under placement."""
+    """Lowers a step to a TensorFlow function, for the SIMD or the placement mesh.
+
+    The function takes each array as a resource handle: the calling device's handle on the SIMD
+    mesh, and one for each device on the placement mesh.
+    """
     arrays, copies = by_array(step.variables.values()), len(target.device_names) or 1
     made: list[tuple[SlicedMesh, list[str]]] = []
 
@@ -79,7 +83,7 @@ def _function(step: StepGraph, target: Target) -> Program:
             impl = SimdMesh(step.mesh, target, handles, device)
         outputs = _outputs(step, list(arguments), impl)
         made.append((impl, list(outputs)))
-        # The last result is there so that even a step without outputs waits for its effects.
+        # The extra result makes even a step without outputs wait for its side effects.
         with tf.control_dependencies(serialize(tf1.get_default_graph(), list(outputs.values()))):
             return [*outputs.values(), tf.identity(device)]
 
@@ -91,6 +95,7 @@ def _function(step: StepGraph, target: Target) -> Program:
 
 
 def _stablehlo(step: StepGraph, target: Target, converts: bool = True) -> Program:
+    """Lowers a step for the XLA mesh. Unless it `converts`, the code is left as a trace."""
     arrays = by_array(step.variables.values())
     made: list[tuple[XlaMesh, list[str], list[str], int]] = []
 
@@ -116,11 +121,11 @@ def _stablehlo(step: StepGraph, target: Target, converts: bool = True) -> Progra
     if any(x.dtype == tf.resource for x in code.captured_inputs):
         raise _not_for_xla("it uses a tf.Variable or a lookup table that was made outside it.")
     if code.captured_inputs:
-        # They would become further arguments of the program, which nothing feeds.
+        # Captured tensors would become extra arguments of the program, which nothing feeds.
         function = tf.function(with_captures_as_constants(code), jit_compile=True, autograph=False)
     try:
         convert = function.experimental_get_compiler_ir(*arguments)
-        # Only HLO's text has the names of the ops.
+        # Exact mode's errors name the op, and only the HLO text has those names.
         text, named = convert(stage="stablehlo"), convert(stage="hlo") if target.exact else ""
     except (ValueError, tf.errors.OpError) as error:
         reason = str(error).strip().splitlines()[0].removeprefix("Failed getting HLO text: '")
@@ -131,10 +136,11 @@ def _stablehlo(step: StepGraph, target: Target, converts: bool = True) -> Progra
 
 
 def _with_numbered_functions(text: str) -> str:
-    """The same StableHLO, with the module and its private functions named by their order.
+    """Renames the StableHLO module and its private functions by their order in the text.
 
-    TensorFlow's names hold a count of all that the process has traced. They are part of the key
-    of JAX's compilation cache, so a resumed run would compile its step again.
+    TensorFlow's own names include a count of everything that the process has traced. The names are
+    part of the key of JAX's compilation cache, so a resumed run would otherwise compile its step
+    again.
     """
     defined = re.findall(rf"^\s*(?:module|func\.func private) {_SYMBOL}", text, re.MULTILINE)
     names = {name: f"function_{number}" for number, name in enumerate(defined)}

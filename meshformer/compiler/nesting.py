@@ -1,4 +1,4 @@
-"""Puts one object in the place of each loop's operations, which lowers them as its body."""
+"""Replaces each loop's operations with one object, which lowers them as the loop's body."""
 
 from collections.abc import Sequence
 

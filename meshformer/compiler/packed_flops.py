@@ -1,26 +1,23 @@
-"""Counts the FLOPs of the attention in which cuDNN may skip the scores between two segments."""
+"""Counts the attention FLOPs that cuDNN may skip, because they lie between packed segments."""
 
-import json
 from collections.abc import Iterable
 
 from meshformer.compat import inner_graph, tf, trip_count
-from meshformer.compiler.flops import flops_of
+from meshformer.compiler.flops import custom_call_settings, flops_of
 from meshformer.program.attention import Block
 
 
 def _may_skip(op: tf.Operation) -> bool:
-    if op.type != "XlaCustomCallV2":
-        return False
-    settings = json.loads(bytes.fromhex(op.get_attr("backend_config").decode()))
+    settings = custom_call_settings(op)
     block = Block(*settings["block"]) if "block" in settings else None
     if not block or block.kernel != "cudnn" or block.unfit or block.dtype == "float32":
         return False
-    # The count of a windowed block already lacks most of the scores between segments.
+    # A windowed block's FLOP count already leaves out most of the scores between segments.
     return block.segments and block.counted and not block.window
 
 
 def _new_ancestors(tensors: Iterable[tf.Tensor], seen: set[tf.Operation]) -> list[tf.Operation]:
-    """The ops that these tensors depend on and that `seen` lacks. They are added to it."""
+    """Returns the ops that `tensors` depend on and that are not yet in `seen`, and adds them."""
     found, waiting = [], [x.op for x in tensors]
     while waiting:
         if (op := waiting.pop()) not in seen:
@@ -33,8 +30,8 @@ def _new_ancestors(tensors: Iterable[tf.Tensor], seen: set[tf.Operation]) -> lis
 def packed_flops(graph: tf.Graph) -> int:
     """The part of `graph_flops` that is attention over whole rows of several segments.
 
-    The last operands of attention's custom call are the results of our own attention, so its
-    products are those that only these operands depend on.
+    The last operands of attention's custom call are the results of the unfused attention. So
+    attention's products are the ones that these operands depend on, and the other operands do not.
     """
     total, seen = 0, set[tf.Operation]()
     for op in graph.get_operations():

@@ -1,7 +1,8 @@
 """Lowers a loop whose blocks lie on different devices, as MaxText and Praxis run a pipeline.
 
-At each tick every stage runs one group of its blocks on one microbatch, and passes the result on
-round a ring. The backward pass takes the same ticks in reverse.
+Time is divided into ticks. In each tick, every stage runs one group of its blocks on one
+microbatch, and passes the result to the next stage of a ring. A stage that has several groups runs
+them in successive rounds. The backward pass takes the same ticks in reverse.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from meshformer.ops.loop import (
 
 
 class Work(NamedTuple):
-    """What a stage does at a tick. An idle one runs some group too, and nothing comes of it."""
+    """What a stage does in one tick. An idle stage also runs a group, and discards the result."""
 
     round: tf.Tensor
     microbatch: tf.Tensor
@@ -33,13 +34,15 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """Says which round and microbatch each stage works on in each tick."""
+
     stages: int
     rounds: int
     microbatches: int
 
     @property
     def period(self) -> int:
-        """Ticks from one round to the next, which cannot begin before the ring has been passed."""
+        """The ticks from one round to the next. A microbatch must first pass all the stages."""
         return max(self.microbatches, self.stages)
 
     @property
@@ -48,7 +51,7 @@ class Schedule:
 
     @property
     def idle(self) -> int:
-        """The ticks in which a stage has nothing to do."""
+        """The number of ticks in which a stage has nothing to do."""
         return self.ticks - self.rounds * self.microbatches
 
     def at(self, tick: tf.Tensor, stage: tf.Tensor) -> Work:
@@ -59,7 +62,10 @@ class Schedule:
 
 
 class Tapes:
-    """The activations that forward pipelines keep, tick by tick, for the backward ones."""
+    """The activations that forward pipelines save in each tick for the backward pipelines.
+
+    `inside` holds the operations of all of the graph's loops.
+    """
 
     def __init__(self, inside: set[mtf.Operation]) -> None:
         self.inside = inside
@@ -67,7 +73,7 @@ class Tapes:
 
 
 def _over_stages(on: Devices, x: LaidOut, tensor: mtf.Tensor, axis: int) -> LaidOut:
-    """The sum of all stages' [microbatches, ...], laid out as `tensor` is."""
+    """Sums `x`, of shape [microbatches, ...], over the stages, and lays it out like `tensor`."""
     x, others = unreduced(x)
     if not (dim := microbatch_of(tensor)):
         return on.pending(sums.selected(on, on.map(tf.squeeze, x, 0), [axis]), others)
@@ -79,8 +85,11 @@ Run: TypeAlias = tuple["Pipeline", mtf.Lowering]
 
 
 class Pipeline(Loop):
-    """Activations are kept for each tick. What is read outside all loops, such as a weight's
-    gradient, is summed over the microbatches, and only that sum is all-reduced."""
+    """A `Loop` whose blocks are spread over the stages of a pipeline.
+
+    Activations are saved for each tick. A tensor that is read outside all loops, such as a weight's
+    gradient, is summed over the microbatches first, and only that sum is all-reduced.
+    """
 
     def __init__(self, operations: list[mtf.Operation], users: Users, tapes: Tapes) -> None:
         super().__init__(operations, users)
@@ -91,8 +100,13 @@ class Pipeline(Loop):
         self.schedule = Schedule(blocks.stages, blocks.held // blocks.depth, dim.size if dim else 1)
 
     def lower(self, lowering: mtf.Lowering, later: Sequence[Run] = ()) -> None:
-        """`later` has this loop in the graphs of later microbatches, which then run with it."""
-        # The backward pass takes the last place first, and this microbatch must be added first.
+        """Lowers the pipeline.
+
+        In exact mode, `later` holds the same pipeline from the graph of each later microbatch, and
+        they all run as one.
+        """
+        # Gradients must be summed starting with this microbatch. It goes last, since the backward
+        # pass runs in reverse.
         runs = [*reversed(later), (self, lowering)]
         begin, tensors = self._begin, lowering.tensors
         schedule = replace(self.schedule, microbatches=len(runs)) if later else self.schedule
@@ -103,7 +117,9 @@ class Pipeline(Loop):
         given = dict(outer)
         if later:
             outer |= {
-                x: self._of_all(on, runs, x) for x in outer if not isinstance(outer[x], Stacked)
+                x: self._stacked_over_runs(on, runs, x)
+                for x in outer
+                if not isinstance(outer[x], Stacked)
             }
         stage, stride = own(impl.laid_out_pcoord(axis)), -1 if begin.reverse else 1
 
@@ -135,15 +151,17 @@ class Pipeline(Loop):
             x = tf.where(sent.is_active, x, impl.take(inbox, sent.microbatch))
             return next_input(on.map(impl.put, inbox, sent.microbatch, x), tick + stride)
 
-        # Each microbatch's next input. The ring leaves the results in the first stage's inbox.
+        # The inbox holds each microbatch's next input. When the loop ends, the first stage's inbox
+        # holds the results.
         x = outer[begin.inputs[0]]
         inbox = x.value if later else all_microbatches(on, x, begin.inputs[0])
-        first, depth = next_input(inbox, (schedule.ticks - 1) * begin.reverse), begin.blocks.depth
+        first_tick = schedule.ticks - 1 if begin.reverse else 0
+        first, depth = next_input(inbox, first_tick), begin.blocks.depth
         ticks = Ticks(depth, pass_on, schedule.idle)
         (_, inbox), taped, totals = impl.scan(
             schedule.ticks * depth, iteration, first, True, begin.reverse, ticks
         )
-        is_first = tf.equal(stage, (stages - 1) * begin.reverse)
+        is_first = tf.equal(stage, stages - 1 if begin.reverse else 0)
         results = on.map(lambda x: tf.where(is_first, x, tf.zeros([], x.dtype)), inbox)
         tensors.update(given)
         tapes.update(zip(self._taped, map(Stacked, taped), strict=True))
@@ -157,8 +175,8 @@ class Pipeline(Loop):
             twin._finish(on, its.tensors, result, own_totals)
         return None
 
-    def _of_all(self, on: Devices, runs: Sequence[Run], x: mtf.Tensor) -> Microbatches:
-        """The value that a tensor from outside the loop has in each microbatch's graph."""
+    def _stacked_over_runs(self, on: Devices, runs: Sequence[Run], x: mtf.Tensor) -> Microbatches:
+        """Stacks the values that a tensor from outside the loop has in each microbatch's graph."""
         place = self._outer.index(x)
         values = (lowering.tensors[twin._outer[place]] for twin, lowering in runs)
         return Microbatches(on.map(lambda *xs: tf.stack(xs), *values))
@@ -166,7 +184,7 @@ class Pipeline(Loop):
     def _finish(
         self, on: Devices, tensors: dict[mtf.Tensor, LaidOut], results: LaidOut, totals: list
     ) -> None:
-        """Gives the tensors that are read after the loop their values, from this stage's parts."""
+        """Sets the tensors that are read after the loop, by combining the stages' results."""
         axis = self._begin.blocks.stage_axis(on)
         tensors[self._end.output] = _over_stages(on, results, self._end.output, axis)
         for op, total in zip(self._sums, totals, strict=False):
@@ -181,7 +199,7 @@ class Pipeline(Loop):
     def _terms(
         self, tensors: dict[mtf.Tensor, LaidOut], work: Work, block: BlockIndex, graphs: int
     ) -> list[Addend]:
-        """With several `graphs`, each has sums of its own."""
+        """What an iteration adds to the loop's sums. Each of the `graphs` has separate sums."""
         held, terms = self._begin.blocks.held, []
         for op in self._sums:
             count = self.schedule.microbatches if isinstance(op, SumByMicrobatch) else graphs

@@ -1,4 +1,4 @@
-"""Makes results of the forward pass again for the backward pass, so that they need not be kept."""
+"""Activation checkpointing, in which the backward pass recomputes the forward pass's results."""
 
 import copy
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from meshformer.ops.quantized import bytes_per_value
 
 
 class _Barrier(Op):
-    """XLA would otherwise see that a result was computed before, and keep that one."""
+    """An optimization barrier, without which XLA would reuse the forward pass's result."""
 
     def __init__(self, inputs: Sequence[mtf.Tensor], variables: list[str]) -> None:
         super().__init__("barrier", inputs, [like(x) for x in inputs])
@@ -22,14 +22,18 @@ class _Barrier(Op):
 
 
 def _repeatable(forward: list[mtf.Operation], regather: bool) -> set[mtf.Operation]:
-    """Marked operations, and the reads and casts of weights that would be copies if kept."""
+    """Finds the forward operations that the backward pass should repeat.
+
+    They are those marked as recomputable, and the reads and casts of weights whose results would
+    take extra memory if they were kept.
+    """
     repeatable = set()
     from_weights: set[mtf.Operation] = set()
     for op in forward:
         if isinstance(op, Border | mtf.RandomOperation):
             continue
         if isinstance(op, mtf.Variable):
-            # State may have been assigned to since, so it is never read again.
+            # A variable that holds state may have changed since, so it is never read again.
             if not op.trainable:
                 continue
             derived = regather or bool(blocks_of(op)) or bytes_per_value(op) < 4
@@ -42,34 +46,35 @@ def _repeatable(forward: list[mtf.Operation], regather: bool) -> set[mtf.Operati
     return repeatable
 
 
-def _fence(op: mtf.Operation, twins: list[mtf.Operation], gradient: mtf.Tensor) -> _Barrier:
-    """Keeps the recomputing `twins` from starting before the `gradient` that `op` reads exists."""
-    sources = (x for twin in twins for x in twin.inputs if x.operation not in twins)
+def _fence(op: mtf.Operation, repeats: list[mtf.Operation], gradient: mtf.Tensor) -> _Barrier:
+    """Adds a barrier that delays the `repeats` until the `gradient` that `op` reads exists."""
+    sources = (x for repeat in repeats for x in repeat.inputs if x.operation not in repeats)
     inputs = list(dict.fromkeys([gradient, *sources]))
-    barrier = _Barrier(inputs, [twin.name for twin in twins if isinstance(twin, mtf.Variable)])
+    barrier = _Barrier(inputs, [x.name for x in repeats if isinstance(x, mtf.Variable)])
     passed = dict(zip(inputs, barrier.outputs, strict=True))
-    for user in (*twins, op):
+    for user in (*repeats, op):
         rewire(user, [passed.get(x, x) for x in user.inputs])
     return barrier
 
 
 def recompute_for_backward(graph: mtf.Graph, start: int, regather: bool, fences: bool) -> None:
-    """Repeats operations just before those from `start` on first need their results.
+    """Inserts copies of forward operations just before the backward pass first needs them.
 
-    With `regather`, weights are read and gathered again too. XLA needs `fences`.
+    The backward pass is the graph's operations from index `start` on. With `regather`, weights are
+    also read and all-gathered again. `fences` adds the barriers that XLA needs.
     """
     repeatable, backward = _repeatable(graph.operations[:start], regather), graph.operations[start:]
     gradients = {x for op in backward for x in op.outputs}
     copies: dict[mtf.Tensor, mtf.Tensor] = {}
-    twins: list[mtf.Operation] = []
+    repeats: list[mtf.Operation] = []
 
     def again(x: mtf.Tensor) -> mtf.Tensor:
         op = x.operation
         if op in repeatable and x not in copies:
-            twin = copy.copy(op)
-            rewire(twin, [again(y) for y in op.inputs], fresh_outputs=True)
-            copies.update(zip(op.outputs, twin.outputs, strict=True))
-            twins.append(twin)
+            repeated = copy.copy(op)
+            rewire(repeated, [again(y) for y in op.inputs], fresh_outputs=True)
+            copies.update(zip(op.outputs, repeated.outputs, strict=True))
+            repeats.append(repeated)
         return copies.get(x, x)
 
     scheduled, in_loop = [], False
@@ -77,9 +82,10 @@ def recompute_for_backward(graph: mtf.Graph, start: int, regather: bool, fences:
         in_loop = isinstance(op, Begin) or (in_loop and not isinstance(op, End))
         rewire(op, [again(x) for x in op.inputs])
         gradient = next(filter(gradients.__contains__, op.inputs), None)
-        # The backward loop is another loop, which XLA does not merge with the first.
-        if fences and twins and gradient and not in_loop:
-            scheduled.append(_fence(op, twins, gradient))
-        scheduled += [*twins, op]
-        twins.clear()
+        # No barrier is needed in a backward loop, since XLA does not merge it with the forward
+        # loop.
+        if fences and repeats and gradient and not in_loop:
+            scheduled.append(_fence(op, repeats, gradient))
+        scheduled += [*repeats, op]
+        repeats.clear()
     graph.operations[start:] = scheduled

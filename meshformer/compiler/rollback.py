@@ -1,4 +1,4 @@
-"""Puts a model's own state back when a training step is not applied."""
+"""Restores a model's own state when a training step's update is skipped."""
 
 from meshformer.compat import mtf, tf
 from meshformer.ops.base import Devices, LaidOut, Op
@@ -7,7 +7,10 @@ from meshformer.program import Role
 
 
 class _Remember(Op):
-    """Runs first. `kept` carries the values from a step's first microbatch to its last."""
+    """Reads a variable before the model changes it.
+
+    With several microbatches, the variable `kept` carries that value from the first to the last.
+    """
 
     def __init__(
         self, variable: mtf.Variable, kept: mtf.Variable | None, is_first: mtf.Tensor | None
@@ -26,6 +29,8 @@ class _Remember(Op):
 
 
 class _RollBack(Op):
+    """Gives a variable its remembered value back, unless the update was `applied`."""
+
     def __init__(self, before: _Remember, applied: mtf.Tensor) -> None:
         super().__init__("roll_back", [applied], [])
         self._before = before
@@ -43,7 +48,10 @@ def _chosen(flag: tf.Tensor, this: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
 def guard_state(
     graph: mtf.Graph, start: int, is_first: mtf.Tensor | None, applied: mtf.Tensor | None
 ) -> None:
-    """For what the operations from `start` on assign to. Only the last microbatch is `applied`."""
+    """Undoes the changes to state from operation `start` on, unless the update is `applied`.
+
+    `applied` is None in every microbatch but the last. `is_first` is None without microbatches.
+    """
     for variable, role in roles(graph).items():
         if role in (Role.MODEL_STATE, Role.RECURRENT_STATE):
             kept = None

@@ -1,7 +1,8 @@
 """Decides which operations run, and in what order.
 
-A device runs its operations strictly in turn. That keeps data in its cache, gives every device
-the same order of collectives, and makes peak memory a property of the graph.
+On TensorFlow's meshes, a device runs one operation at a time, in a fixed order. That keeps data in
+the CPU's cache, gives every device the same order of collectives, and makes peak memory a property
+of the graph.
 """
 
 import collections
@@ -14,7 +15,10 @@ from meshformer.ops.reshaping import is_cast
 
 
 def needed(operations: list[mtf.Operation], outputs: Iterable[mtf.Tensor]) -> list[mtf.Operation]:
-    """Those that lead to `outputs` or, having no output themselves, run for their effect."""
+    """Keeps only the operations that `outputs` or a side effect depend on.
+
+    An operation without outputs is taken to have a side effect.
+    """
     live = {x.operation for x in outputs}
     for op in reversed(operations):
         if op in live or not op.outputs or isinstance(op, End):
@@ -35,7 +39,7 @@ def users_of(operations: Iterable[mtf.Operation]) -> dict[mtf.Tensor, list[mtf.O
 def gathered_dtypes(
     operations: list[mtf.Operation], outputs: Iterable[mtf.Tensor]
 ) -> dict[mtf.Variable, tf.DType]:
-    """The type in which to all-gather each weight that is only used after a cast to it."""
+    """Maps each weight whose only use is a cast to that type, in which it can be all-gathered."""
     users, wanted, dtypes = users_of(operations), set(outputs), {}
     for op in operations:
         if isinstance(op, mtf.Variable) and op.outputs[0] not in wanted:
@@ -55,7 +59,7 @@ def hoisted(operations: list[mtf.Operation]) -> list[mtf.Operation]:
 
 
 def serialize(graph: tf.Graph, outputs: list[tf.Tensor]) -> list[tf.Operation]:
-    """Chains each device's TensorFlow ops in the order they were made, and gives the last ones."""
+    """Chains each device's TensorFlow ops in order of creation, and returns the last of each."""
     operations = [op for op in graph.get_operations() if op.type not in ("Const", "Placeholder")]
     live = {x.op for x in outputs}
     for op in reversed(operations):
@@ -68,7 +72,8 @@ def serialize(graph: tf.Graph, outputs: list[tf.Tensor]) -> list[tf.Operation]:
         for earlier in last.get(device, ()):
             run_after(op, earlier)
         if op.type == "CollectiveBcastSendV2":
-            # It ends only once the neighbour receives, so our own receive must not wait for it.
+            # A send ends only when the neighbour receives it, so this device's own receive must not
+            # wait for it.
             sending.append(op)
         else:
             last[device], sending = [op, *sending], []

@@ -1,4 +1,4 @@
-"""Builds a step's Mesh TensorFlow graph, to learn its weights and check it, allocating nothing."""
+"""Builds a step's Mesh TensorFlow graph to check it and find its variables, allocating nothing."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,8 @@ from meshformer.program import Role, Signature, Stack, VariableSpec, joint_feed
 from meshformer.program.hashing import salt, seed_key
 from meshformer.program.initializers import Initializer, Normal
 
-# Features to the tensors that a step returns. Operations without outputs run for their effect.
+# A function from the features to the tensors that a step returns. It may also add operations
+# without outputs, which run for their side effects.
 Build = Callable[[dict[str, tf.Tensor], mtf.Mesh], dict[str, mtf.Tensor]]
 
 
@@ -29,7 +30,7 @@ def tensor_specs(signature: Signature) -> list[tf.TensorSpec]:
 
 @dataclass(frozen=True)
 class _ForeignInitializer(Initializer):
-    """Any TensorFlow initializer. It cannot make a slice alone, so the whole is drawn and cut."""
+    """Wraps a TensorFlow initializer, which must draw the whole tensor to give one slice."""
 
     name: str
     shape: tuple[int, ...]
@@ -43,7 +44,7 @@ class _ForeignInitializer(Initializer):
 
 
 def _no_master(name: str, initializer: Any = None, **_: Any) -> SimpleNamespace:
-    """Stands where `mtf.get_variable` would keep a whole copy of a weight."""
+    """A variable getter that keeps `mtf.get_variable` from allocating an unsplit master copy."""
     return SimpleNamespace(name=f"{name}:0", device="", initializer=initializer)
 
 
@@ -56,7 +57,7 @@ def build_graph(build: Build, features: dict[str, tf.Tensor]) -> tuple[mtf.Mesh,
 
 
 def partition_of(variable: mtf.Variable, mesh: MeshSpec) -> Partition:
-    """For a variable of a pipeline, that of its first block."""
+    """How a variable is split in storage. In a pipeline, this describes its first block."""
     if owner := variable_info(variable).owner:
         return partition_of(owner, mesh).restricted(variable.shape.dims)
     is_staged = (blocks := blocks_of(variable)) and blocks.stages > 1
@@ -64,7 +65,11 @@ def partition_of(variable: mtf.Variable, mesh: MeshSpec) -> Partition:
 
 
 def _initializer(variable: mtf.Variable) -> Initializer:
-    """A weight of the reference model takes its twin's, since a user's may differ at each call."""
+    """Returns a variable's initializer.
+
+    A weight of the reference model uses that of the weight which it copies, because a user's model
+    may make a different initializer each time that it is built.
+    """
     name = variable_info(variable).twin or variable.name
     given = variable.graph.name_to_variable.get(name, variable).get_master().initializer
     if isinstance(given, Initializer):
@@ -74,7 +79,7 @@ def _initializer(variable: mtf.Variable) -> Initializer:
 
 
 def _specs(variable: mtf.Variable, role: Role, mesh: MeshSpec) -> Iterator[VariableSpec]:
-    """One or, for a variable of a loop, one for each block."""
+    """Yields a variable's spec or, for a variable in a loop, one spec for each block."""
     partition, initializer = partition_of(variable, mesh), _initializer(variable)
     info = variable_info(variable)
     owner = info.owner.name if info.owner else info.twin
@@ -98,7 +103,7 @@ def _specs(variable: mtf.Variable, role: Role, mesh: MeshSpec) -> Iterator[Varia
 
 
 def _variables(graph: mtf.Graph, mesh: MeshSpec) -> dict[str, VariableSpec]:
-    """Block by block, as without a loop."""
+    """The specs of a graph's variables, ordered block by block as they are without a loop."""
     specs: list[VariableSpec] = []
     for _, run in itertools.groupby(roles(graph).items(), lambda pair: blocks_of(pair[0])):
         by_block = zip(*(_specs(variable, role, mesh) for variable, role in run), strict=True)
@@ -108,7 +113,7 @@ def _variables(graph: mtf.Graph, mesh: MeshSpec) -> dict[str, VariableSpec]:
 
 @dataclass(frozen=True)
 class StepGraph:
-    """A step that is known to fit its mesh."""
+    """A step's graph that has been checked against its mesh, with the function that builds it."""
 
     build: Build
     signature: Signature

@@ -1,4 +1,4 @@
-"""The Mesh TensorFlow graph of each kind of step."""
+"""Builds the Mesh TensorFlow graph of each kind of step."""
 
 import functools
 import math
@@ -49,13 +49,16 @@ from meshformer.program.shapes import mesh_spec
 
 Outputs = dict[str, mtf.Tensor]
 
-# cuBLAS cannot write into a slice of a stack, so a scan copies each saved activation in and out.
-# Up to this many blocks, unrolling is the cheaper.
+# cuBLAS cannot write into a slice of a stacked array, so a loop copies each saved activation in and
+# out. Up to this many blocks, unrolling is cheaper.
 _MOST_UNROLLED_ON_A_GPU = 16
 
 
 def _check_sizes(graph: mtf.Graph) -> None:
-    """Mesh TensorFlow takes one name with two sizes for two dimensions, and broadcasts them."""
+    """Raises an error if an operation's inputs give one dimension name two different sizes.
+
+    Mesh TensorFlow would treat them as two dimensions, and silently broadcast them.
+    """
     for op in graph.operations:
         if isinstance(op, mtf.BinaryOpWithBroadcasting | mtf.EinsumOperation):
             sizes: dict[str, int] = {}
@@ -71,7 +74,7 @@ def _if_finite(flag: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 
 
 class StepBuilder:
-    """Has a method for each kind of `Step`, from its features to its outputs."""
+    """Builds graphs. Each kind of `Step` is a method that maps features to outputs."""
 
     def __init__(
         self,
@@ -86,40 +89,43 @@ class StepBuilder:
         self._is_xla = target.mesh_impl == "xla"
         self.most_unrolled = _MOST_UNROLLED_ON_A_GPU if target.platform == "gpu" else 1
         self._caches: dict[CacheShape, CacheEntries] = {}
-        # Known once a graph with a loss has been built.
+        # This is only a default until a graph with a loss has been built.
         self.loss_form = LossForm.MASKED
 
     def model(self, mode: ModeKeys) -> MtfModel:
         return self._model_class(self.hparams, mode, self.hparams.problem_hparams)
 
     def _loops_from(self) -> float:
+        """The least number of equal blocks that are built as a loop instead of unrolled."""
         config, frozen = self.hparams[MeshConfig], self.hparams[FrozenConfig]
         if not (self._is_xla and config.scan_layers) or frozen.tells_blocks_apart:
             return math.inf
-        keeps_little = config.recompute_grads or config.storage_layout
-        return 2 if keeps_little else self.most_unrolled + 1
+        saves_memory = config.recompute_grads or config.storage_layout
+        return 2 if saves_memory else self.most_unrolled + 1
 
     def build(self, step: Step) -> Build:
         method = getattr(self, step.kind)
         if step.cache:
             method = functools.partial(method, entries=self.cache_entries(step.cache))
-        # On the many rows of other steps, XLA's own products are the faster ones.
+        # Only decoding uses the CPU kernels. Other steps have many rows, for which XLA's own
+        # products are faster.
         return self._with_settings(method, bool(step.cache) and self._reads_weights_in_place())
 
     def _reads_weights_in_place(self) -> bool:
-        """Whether CPU kernels do the products. A weight that is stored split must be gathered."""
+        """Whether decoding can use the CPU kernels, which cannot gather a sharded weight."""
         return (
             not (mesh_spec(self.hparams).storage or self._target.exact) and self._has_cpu_kernels()
         )
 
     def _held_dtype(self, name: str) -> tf.DType:
-        """The type of a matrix. One that is never trained keeps the type it was published in."""
+        """The type in which devices store a matrix. Inference may keep its published type."""
         frozen_dtype = self.hparams[FrozenConfig].frozen_dtype
         if frozen_dtype not in ("float32", "nf4") and is_frozen(self.hparams, name):
             return tf.as_dtype(frozen_dtype)
         if not self._published_dtype or is_adapter(name) or is_head(name):
             return tf.float32
-        # XLA's own products on a CPU, which experts use, would widen a weight for every token.
+        # Experts use XLA's own products, which on a CPU would convert a 16-bit weight to float32
+        # again for every token.
         is_fast = self._target.platform != "cpu" or (
             self._reads_weights_in_place() and not re.search(r"/h?moe_|/x[01](_linear)?/", name)
         )
@@ -129,16 +135,16 @@ class StepBuilder:
         self, method: Callable[[Features, mtf.Mesh], Outputs], has_cpu_kernels: bool = False
     ) -> Build:
         def build(features: Features, mesh: mtf.Mesh) -> Outputs:
-            known = graph_state(mesh.graph)
-            known.has_cpu_kernels = has_cpu_kernels
-            known.exact = self._target.exact
-            known.loops_from = self._loops_from()
-            known.is_frozen = functools.partial(is_frozen, self.hparams)
-            known.held_dtype = self._held_dtype
-            known.quantizes = self.hparams[FrozenConfig].frozen_dtype == "nf4"
-            known.row_mask = features.get("row_mask")
-            known.stages = mesh_spec(self.hparams).parts(LAYERS_DIM)
-            known.rounds = self.hparams[MeshConfig].pipeline_rounds
+            settings = graph_state(mesh.graph)
+            settings.has_cpu_kernels = has_cpu_kernels
+            settings.exact = self._target.exact
+            settings.loops_from = self._loops_from()
+            settings.is_frozen = functools.partial(is_frozen, self.hparams)
+            settings.held_dtype = self._held_dtype
+            settings.quantizes = self.hparams[FrozenConfig].frozen_dtype == "nf4"
+            settings.row_mask = features.get("row_mask")
+            settings.stages = mesh_spec(self.hparams).parts(LAYERS_DIM)
+            settings.rounds = self.hparams[MeshConfig].pipeline_rounds
             outputs = method(features, mesh)
             if has_pipeline(mesh.graph):
                 self._check_pipeline()
@@ -161,7 +167,7 @@ class StepBuilder:
     def _forward(
         self, mode: ModeKeys, features: Features, mesh: mtf.Mesh
     ) -> tuple[mtf.Tensor, Outputs]:
-        """The model's output, and its loss and metrics."""
+        """Builds the forward pass. Returns the model's output, and a dict of loss and metrics."""
         model, seen = self.model(mode), ModelFeatures(features, mode)
         output, loss = model.mtf_model_fn(seen, mesh)
         _check_sizes(mesh.graph)
@@ -191,7 +197,7 @@ class StepBuilder:
         return self._forward(ModeKeys.EVAL, features, mesh)[1]
 
     def predict(self, features: Features, mesh: mtf.Mesh) -> Outputs:
-        """Rows come first, and half precision leaves as float32."""
+        """Returns the model's output with the batch dimension first, and floats as float32."""
         model, rows = self.model(ModeKeys.PREDICT), features["row_mask"].shape[0]
         output, batch = self._forward(ModeKeys.PREDICT, features, mesh)[0], ("batch", rows)
         if output.shape.dims[:1] != [batch]:
@@ -200,7 +206,7 @@ class StepBuilder:
         return {"outputs": ops.cast(output, tf.float32) if output.dtype.is_floating else output}
 
     def _stateless(self) -> MtfTransformer:
-        """The model for texts that stand alone, which leave no state behind."""
+        """The model without recurrent state, for texts that are independent of each other."""
         hparams = self.hparams.copy().assign(Origin.DERIVED, stateful=False)
         model = self._model_class(hparams, ModeKeys.PREDICT, hparams.problem_hparams)
         return cast(MtfTransformer, model)
@@ -224,7 +230,7 @@ class StepBuilder:
         return {w: grad for w, grad in zip(weights, grads, strict=False) if grad is not None}
 
     def gradients(self, features: Features, mesh: mtf.Mesh) -> Outputs:
-        """The training pass without its update: the output, the loss, and each whole gradient."""
+        """A training pass without the update. Returns the output, the loss and all gradients."""
         output, metrics = self._forward(ModeKeys.TRAIN, features, mesh)
         drop_assignments(mesh.graph.operations)
         if microbatch_of(output):
@@ -240,10 +246,11 @@ class StepBuilder:
         return results
 
     def accumulate(self, features: Features, mesh: mtf.Mesh) -> Outputs:
-        """Each microbatch but the last."""
+        """Adds one microbatch's gradients to the sums. The last microbatch uses `train`."""
         return self.train(features, mesh, last=False)
 
     def train(self, features: Features, mesh: mtf.Mesh, last: bool = True) -> Outputs:
+        """The forward and backward passes and, in the `last` microbatch, the optimizer's update."""
         hparams, accumulates = self.hparams, self.model(ModeKeys.TRAIN).passes > 1
         scalars = {
             name.removeprefix(PREFIX): mtf.import_tf_tensor(mesh, x)
@@ -256,7 +263,8 @@ class StepBuilder:
         _, metrics = self._forward(ModeKeys.TRAIN, features, mesh)
         proceed = ops.local(_if_finite, [scalars.pop("proceed"), metrics["loss"]], [], tf.float32)
 
-        # Gradients are of `dy` times the loss, and `scale` is the sum of all microbatches' `dy`.
+        # The backward pass differentiates `dy * loss`. `scale` is the sum of `dy` over all
+        # microbatches, and the update divides the gradients by it.
         dy = scale = loss_scale if hparams[PrecisionConfig].activation_dtype == "float16" else None
         if accumulates:
             rows = float(features["row_mask"].shape[0])
@@ -269,7 +277,7 @@ class StepBuilder:
         for variable, grad in self._backward(metrics["loss"], dy).items():
             total = None
             if accumulates:
-                # It is zero between steps.
+                # The last microbatch resets this sum, so it is zero between steps.
                 total = slot_variable(variable, "gradient_sum", grad.shape.dims, Role.SCRATCH)
             collected[variable] = Collect(grad, variable, total, last).outputs
         loads = collect_loads(mesh.graph, accumulates, last)
@@ -288,7 +296,7 @@ class StepBuilder:
         return cast(MtfTransformer, self.model(ModeKeys.PREDICT))
 
     def cache_entries(self, cache: CacheShape) -> CacheEntries:
-        """What the layers keep in a cache, as the graph of a pass over a prompt shows it."""
+        """Finds the entries that the layers store in a cache, by building a `prefill` graph."""
         if cache not in self._caches:
             model = self._decoder()
             entries = CacheEntries(cache, model.batch_dims(cache.rows))
@@ -303,7 +311,7 @@ class StepBuilder:
         return self._caches[cache]
 
     def prefill(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
-        """Fills rows of a cache from their inputs and their whole prompts."""
+        """Fills rows of a cache from the encoder's inputs and the whole prompts."""
         self._decoder().start_decoding(features, mesh, entries)
         return {}
 
@@ -315,7 +323,7 @@ class StepBuilder:
         return {"logits": model.decoding_step(ids, position, features, entries)}
 
     def extend(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
-        """Adds a part of a prompt to rows of a cache, after what they hold."""
+        """Appends the next part of a prompt to rows of a cache."""
         self.decode(features, mesh, entries)
         return {}
 
@@ -324,7 +332,7 @@ class StepBuilder:
         return {"tokens": last.tokens, "log_probs": last.log_probs, "count": last.count}
 
     def copy(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
-        """Gives rows of a cache the contents of others, whose texts begin as theirs do."""
+        """Copies rows of a cache to other rows, whose texts have the same prefix."""
         source, slot = (
             self._decoder().import_feature(mesh, features[n]) for n in ("source", "slot")
         )
@@ -333,7 +341,7 @@ class StepBuilder:
         return {}
 
     def reorder(self, features: Features, mesh: mtf.Mesh, entries: CacheEntries) -> Outputs:
-        """Row i of a cache continues from row i + moves[i], another beam of the same line."""
+        """For beam search, replaces row i of a cache with row i + moves[i]."""
         moves = self._decoder().import_feature(mesh, features["moves"])
         for name in entries.length_axes:
             state.reorder(entries.variable(mesh, name), moves)

@@ -55,7 +55,7 @@ def test_a_container_that_can_only_compute_finds_its_gpus(container, monkeypatch
     assert accelerators.installed_gpus() == [("NVIDIA L4 0", 24 << 30), ("NVIDIA L4 1", 24 << 30)]
     monkeypatch.setattr(accelerators, "_cuda_plugins", lambda: [])
     accelerators.warn_of_unused_gpus()
-    assert "To use it, run `pip install 'jax[cuda12]'`" in caplog.text
+    assert "To use the GPU, run `pip install 'jax[cuda12]'`" in caplog.text
     monkeypatch.setattr(accelerators, "_cuda_plugins", lambda: [12])
     assert accelerators.xla_platform() == "gpu"
 
@@ -66,7 +66,7 @@ def test_a_driver_that_is_too_old_for_jax_stops_the_run(container, monkeypatch, 
         accelerators.warn_of_unused_gpus()
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     accelerators.warn_of_unused_gpus()
-    assert "this runs on the CPU" in caplog.text
+    assert "this run uses the CPU" in caplog.text
 
 
 @pytest.mark.parametrize(

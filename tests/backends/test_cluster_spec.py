@@ -242,11 +242,11 @@ def test_a_gpu_always_gets_xla_and_an_unused_one_is_named(four_gpus, monkeypatch
     assert resolve_mesh_impl("placement") == "xla"
     assert open_backend("", "placement").target.mesh_impl == "xla"
     assert caplog.text.count("placement is for one process on a CPU, and this machine has") == 1
-    assert "JAX did not take it" in caplog.text
+    assert "JAX did not use the GPU" in caplog.text
 
     four_gpus.unlink()
     assert open_backend("", "auto").target == Target("simd", "cpu")
-    assert "has a GPU (NVIDIA L4), and this runs on the CPU" in caplog.text
+    assert "has a GPU (NVIDIA L4), but this run uses the CPU" in caplog.text
     assert "pip install 'jax[cuda13]'" in caplog.text
     caplog.clear()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

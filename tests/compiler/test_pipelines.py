@@ -167,7 +167,7 @@ def test_gradients_are_reduced_once_and_the_program_does_not_grow_with_the_micro
         (("s:4", "layers:s"), lm(*["att", "drd"] * 6), "4 equal groups(.|\n)*into 2, 3 or 6"),
         (("s:2", "layers:s"), lm(*["drd"] * 6, pipeline_rounds=2), "2 stages of 2 rounds needs 4"),
         (("s:2", "layers:s"), lm("att", "drd"), "decoder's 2 layers(.|\n)*No group"),
-        (("s:2", "layers:s;batch:s"), lm("drd", "drd"), "cannot share those layers' batch"),
+        (("s:2", "layers:s;batch:s"), lm("drd", "drd"), "that axis cannot also split batch"),
         (("s:2", "layers:s", "placement"), lm("drd", "drd"), "Set mesh_impl=simd"),
         (("s:2", "layers:s"), lm("drd", "drd", frozen_weights=["*drd_0*"]), "by their numbers"),
     ],

@@ -73,7 +73,7 @@ class TensorFlowBackend(Backend):
         arrays: list[np.ndarray],
         handles: Mapping[int, list],
     ) -> list[tf.Tensor]:
-        """Runs the function on every caller, and gives the first one's results."""
+        """Runs the function once for each calling device, and returns the first one's results."""
 
         def call(device: int) -> list[tf.Tensor]:
             with compat.eagerly(), compat.calling_with(options), tf.device(self._names[device]):
@@ -92,6 +92,7 @@ class TensorFlowBackend(Backend):
 
 
 def _results(calls: list[concurrent.futures.Future[list[tf.Tensor]]]) -> list[list[tf.Tensor]]:
+    """Waits for all devices' calls, and returns their results or raises the first error."""
     try:
         done, waiting = concurrent.futures.wait(calls, return_when="FIRST_EXCEPTION")
     except KeyboardInterrupt:
@@ -100,8 +101,8 @@ def _results(calls: list[concurrent.futures.Future[list[tf.Tensor]]]) -> list[li
         raise
     for error in filter(None, (call.exception() for call in done)):
         if concurrent.futures.wait(waiting, timeout=5).not_done:
-            # The others wait for the failed device in a collective. This frees them, at a
-            # price: no later collective in this process will run.
+            # The other devices are waiting for the failed one in a collective. Aborting frees them,
+            # but no later collective in this process will run.
             compat.eager_context().abort_collective_ops(tf.errors.ABORTED, str(error))
         raise error
     return [call.result() for call in calls]

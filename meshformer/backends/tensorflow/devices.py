@@ -8,7 +8,7 @@ MAX_PLACEMENT_DEVICES = 64
 
 
 def find_devices(count: int, mesh_impl: str) -> list[str]:
-    """TensorFlow's name for each of the mesh's `count` devices."""
+    """Makes the mesh's `count` logical CPU devices, and returns TensorFlow's names for them."""
     _check_count(count, mesh_impl)
     process.tune_allocator()
     hide_gpus()
@@ -22,7 +22,8 @@ def find_devices(count: int, mesh_impl: str) -> list[str]:
     if len(names) < count and mesh_impl == "simd":
         raise MeshformerError(
             f"the mesh needs {count} logical CPU devices, but TensorFlow has started with "
-            f"{len(names)}. Make this trainer first, or use mesh_impl=placement."
+            f"{len(names)}. Create this Trainer before anything else uses TensorFlow, or set "
+            "mesh_impl=placement."
         )
     return [names[index % len(names)] for index in range(count)]
 

@@ -1,4 +1,4 @@
-"""A variable as one `tf.Variable` on each device. The blocks of a pipeline share theirs."""
+"""Stores a variable as one `tf.Variable` on each device, which a pipeline's blocks share."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class TensorFlowVariable(Variable):
                 shards[device] = tf.Variable(value.reshape(shape), trainable=False)
 
     def _read(self, device: int) -> np.ndarray:
-        """A view of the slice. A variable that is being viewed is copied before its next update."""
+        """Returns a view of the slice. TensorFlow copies a viewed variable before updating it."""
         with eagerly():
             shard = np.asarray(self.shards[device].read_value_no_copy())
         return shard[self.spec.stack.position, ...] if self.spec.stack else shard

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class _Output:
-    """A result that may still be on its way. A step's failure shows when it is read."""
+    """A step's result, which may not be computed yet. Reading it raises any error of the step."""
 
     def __init__(self, array: jax.Array, backend: "XlaBackend") -> None:
         self.array, self._backend = array, backend
@@ -52,7 +52,8 @@ class _Output:
         return float(np.asarray(self))
 
 
-def _sent(x: np.ndarray | _Output, kind: jax.ShapeDtypeStruct) -> np.ndarray | jax.Array:
+def _as_argument(x: np.ndarray | _Output, kind: jax.ShapeDtypeStruct) -> np.ndarray | jax.Array:
+    """Converts one value of a feed to the argument that the executable expects."""
     if isinstance(x, _Output):
         return x.array
     if not any(kind.sharding.spec):
@@ -78,7 +79,7 @@ class XlaBackend(Backend):
         self._deterministic = deterministic
         self._choose = Chooser(first.platform, self._local[self.devices[0]], deterministic)
         self._arrays: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
-        # The most that any step needs on a device beside its arguments.
+        # The most memory that any step needs on a device, apart from its arguments.
         self._working_bytes = 0
         if self._workers or first.platform != "cpu":
             self.cluster.require_agreement({"mesh_shape": join_pairs(axes.items())})
@@ -98,7 +99,7 @@ class XlaBackend(Backend):
 
     @functools.cached_property
     def _all_have_kernels(self) -> bool:
-        """They change the shapes of a step, so a worker without a compiler decides for all."""
+        """Whether every worker has the CPU kernels. They change a step's shapes, so all must."""
         return all(self.cluster.exchange(library.load()))
 
     def squaring(self, matrix: np.ndarray) -> Callable[[], object]:
@@ -113,7 +114,7 @@ class XlaBackend(Backend):
         @functools.cache
         def linked(*choices: KernelChoice | None) -> jax.stages.Compiled:
             kernels, mesh = dict(zip(blocks, choices, strict=True)), self._mesh
-            # A batch with more segments than any before it gets here long after the step's load.
+            # A batch with more segments than any before it compiles here, in the middle of a run.
             with extending_leases(), self.naming_failures():
                 lowered = lower(program, mesh, kernels, rows)
                 platform, kind = self.target.platform, mesh.devices.flat[0].device_kind
@@ -135,7 +136,8 @@ class XlaBackend(Backend):
             with self._running(is_new=True):
                 widen_sockets(self._mesh, axes)
         with self.naming_failures():
-            # Array by array, so that the host holds only one at a time.
+            # Variables are created in the order of their arrays, so that the host holds only one
+            # array at a time.
             for name in sorted(program.variables, key=lambda name: program.variables[name].array):
                 self.variables[name].create()
         updated, read = (
@@ -145,9 +147,12 @@ class XlaBackend(Backend):
 
         def run(feed: Mapping[str, Any]) -> dict[str, _Output]:
             step = for_segments(self._count_segments(feed, rows) if counts_segments else None)
-            # Until the new arrays are in their place, the variables have no value.
+            # The step donates its arrays, so an interrupt before the new ones are stored would lose
+            # the variables.
             with process.holding_interrupts(), self._running(step not in has_run) as wait:
-                features = list(map(_sent, (feed[name] for name, *_ in program.signature), kinds))
+                features = list(
+                    map(_as_argument, (feed[name] for name, *_ in program.signature), kinds)
+                )
                 arrays = [x.value for x in updated], [x.value for x in read]
                 outputs, values = step(features, *arrays, *last_arguments(program))
                 for array, value in zip(updated, values, strict=True):
@@ -162,14 +167,18 @@ class XlaBackend(Backend):
         return run
 
     def _count_segments(self, feed: Mapping[str, Any], rows: Partition | None) -> int | None:
-        """The most over all workers' rows, so that all workers choose the same kernels."""
+        """The most segments in any worker's rows, so that all workers choose the same kernels."""
         own = rows.indices(self.devices) if rows else slice(None)
         batch = {name: x[own] for name, x in feed.items() if name.endswith(SEGMENT_FEATURES)}
         counts = self.cluster.gather(count_segments(batch) or 0)
         return int(counts.max()) if counts.all() else None
 
     def _check_memory(self, needed: int) -> None:
-        """An accelerator says so itself, but on a CPU the system would kill the process."""
+        """On a CPU, refuses or warns of a step that needs more memory than a device has.
+
+        An accelerator reports that itself, but on a CPU the operating system would kill the
+        process.
+        """
         if self.target.platform != "cpu":
             return
         require_memory(needed, self.memory, "a step", "Lower batch_size, max_length or d_model")
@@ -181,14 +190,19 @@ class XlaBackend(Backend):
 
     @contextlib.contextmanager
     def _running(self, is_new: bool) -> Iterator[bool]:
-        """Hides what Gloo prints on a first run. Yields whether that run must be awaited inside."""
-        greets = is_new and uses_gloo()
-        quiet = process.discarding_output() if greets else contextlib.nullcontext()
+        """A context for running an executable, which hides what Gloo prints on the first run.
+
+        It yields whether output is being hidden. If so, the caller must wait for the results inside
+        it.
+        """
+        prints_greeting = is_new and uses_gloo()
+        quiet = process.discarding_output() if prints_greeting else contextlib.nullcontext()
         with self.naming_failures(), self.cluster.waiting(), jax.enable_x64(True), quiet:
-            yield greets
+            yield prints_greeting
 
     @contextlib.contextmanager
     def naming_failures(self) -> Iterator[None]:
+        """Turns XLA's errors into a `MemoryError`, or into one that names a lost worker."""
         with self._workers.naming_lost_workers() if self._workers else contextlib.nullcontext():
             try:
                 yield
@@ -212,7 +226,7 @@ class XlaBackend(Backend):
         return next(iter(outputs.values())).array.is_ready()
 
     def _spare_bytes(self, device: jax.Device) -> float:
-        """Half of the memory that steps leave unused, since what is free may lie in pieces."""
+        """Half of the memory that steps leave unused, since free memory may be fragmented."""
         if not (memory := device.memory_stats()) or "bytes_limit" not in memory:
             return math.inf if device.platform == "cpu" else 0
         return (memory["bytes_limit"] - memory["bytes_in_use"] - self._working_bytes) / 2
@@ -231,7 +245,7 @@ class XlaBackend(Backend):
         gather = importlib.import_module("jax.experimental.multihost_utils").process_allgather
         variable = cast(XlaVariable, self.variables[name])
         with self._running(is_new=True):
-            stages = gather(variable.alone(self._mesh, self._local), tiled=True)
+            stages = gather(variable.as_own_array(self._mesh, self._local), tiled=True)
         return np.array(stages[variable.spec.partition.stage or 0])
 
     def profile(self, folder: Path) -> contextlib.AbstractContextManager[Any]:

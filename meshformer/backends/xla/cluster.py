@@ -1,6 +1,7 @@
-"""Several processes as one mesh, through `jax.distributed`.
+"""Joins several processes into one mesh, through `jax.distributed`.
 
-Between steps, workers talk through the chief's key-value store, which never waits for a device.
+Between steps, workers communicate through the chief's key-value store, which never waits for a
+device.
 """
 
 import atexit
@@ -24,7 +25,8 @@ from meshformer.backends.xla.watchdog import Watchdog, exit_at_once, heartbeat_t
 from meshformer.errors import MeshformerError, RunError
 from meshformer.program import Cluster
 
-# A worker may wait for a person or a checkpoint. The watchdog ends a wait for a lost worker.
+# The timeout is this long because a worker may be waiting for a person or a checkpoint. If a worker
+# is lost, the watchdog ends the wait.
 _MONTH_MILLISECONDS = 30 * 24 * 3600 * 1000
 
 
@@ -32,7 +34,7 @@ def _initialize(spec: ClusterSpec) -> None:
     if internals.has_started():
         raise MeshformerError(
             "JAX has already made its devices, so this process cannot join its cluster. "
-            "Make the Trainer first."
+            "Create the Trainer before anything else uses JAX."
         )
     if not (chief := spec.addresses[0] if spec.addresses else internals.detect_cluster()[0]):
         raise MeshformerError(
@@ -44,14 +46,14 @@ def _initialize(spec: ClusterSpec) -> None:
     if spec.is_on_loopback:
         chief = f"{LOOPBACK}:{port}"
         internals.bind_cpu_collectives(LOOPBACK)
-    # That service would catch SIGTERM, on which we save.
+    # JAX's preemption service would catch SIGTERM, on which we save a checkpoint.
     jax.config.update("jax_enable_preemption_service", False)
     meet(spec, chief)
     jax.distributed.initialize(
         chief,
         spec.size,
         spec.index,
-        # Each worker sees only its own GPUs already. JAX would pick one of those.
+        # Each worker already sees only its own GPUs. By default JAX would use just one of them.
         local_device_ids=range(len(visible_gpus())),
         coordinator_bind_address=chief if spec.is_on_loopback else None,
         initialization_timeout=math.ceil(process.start_timeout()),
@@ -70,14 +72,20 @@ class XlaCluster(Cluster):
         atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
-        """After an uncaught exception the others are in a step, and would never come to leave."""
+        """Leaves the cluster, or exits at once after an uncaught exception.
+
+        In that case the other workers are inside a step, and would never reach the barrier.
+        """
         if hasattr(sys, "last_value"):
             exit_at_once(f"worker {self.index} has failed, so the others will end too.")
         self.leave()
 
     @contextlib.contextmanager
     def naming_lost_workers(self) -> Iterator[None]:
-        """A collective notices a dead worker before the watchdog does, but cannot name it."""
+        """When a step fails, gives the watchdog time to report which worker was lost.
+
+        A collective notices a dead worker before the watchdog does, but cannot say which it is.
+        """
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -88,7 +96,7 @@ class XlaCluster(Cluster):
         return self._watchdog.waiting("step")
 
     def exchange(self, document: Any) -> list[Any]:
-        # A worker is never more than one round ahead of another, so two folders serve for ever.
+        # A worker is never more than one round ahead of another, so two folders are enough.
         folder = f"exchange/{next(self._rounds) % 2}/"
         with self.naming_lost_workers(), self._watchdog.waiting("exchange"):
             self._store.key_value_set(f"{folder}{self.index}", json.dumps(document), True)
@@ -106,11 +114,11 @@ class XlaCluster(Cluster):
 
 @functools.cache
 def join() -> XlaCluster | None:
-    """None for a process alone."""
+    """Joins the cluster of this process's job. Returns None if the job has only one process."""
     if cluster_spec().is_on_loopback and not jax.distributed.is_initialized():
         # NCCL opens sockets even for the GPUs of one process, and prefers any other interface.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     elif not cluster_spec().is_on_loopback and os.environ.get("NCCL_SOCKET_IFNAME") == "lo":
-        # It is inherited from the process that started this job, and would reach no other machine.
+        # This value came from the parent process, and would keep NCCL from reaching other machines.
         del os.environ["NCCL_SOCKET_IFNAME"]
     return XlaCluster(cluster_spec()) if cluster_spec().size > 1 else None

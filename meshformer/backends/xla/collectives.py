@@ -1,4 +1,4 @@
-"""The collectives that a program's custom calls stand for, and what Gloo needs between CPUs."""
+"""The JAX collectives that replace a program's custom calls, with workarounds for CPUs."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from meshformer.backends.xla.runtime import jax
 jnp, lax = jax.numpy, jax.lax
 
 _REDUCTIONS = {"SUM": lax.psum, "MAX": lax.pmax, "MIN": lax.pmin}
-# Above the 1 MiB pieces of Gloo's all-reduce.
+# This is larger than the 1 MiB pieces in which Gloo sends an all-reduce.
 _WIDE_MESSAGE_BYTES = 2**21
 
 
@@ -31,14 +31,14 @@ def _flat_all_to_all(x: jax.Array, over: str, split: int, concat: int) -> jax.Ar
 
 
 def _unflattened(x: jax.Array, axis: int, count: int) -> jax.Array:
-    """Makes two axes of one: the first counts `count` equal parts, and the second is within one."""
+    """Splits `axis` into two axes, of which the first has the size `count`."""
     return x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
 
 
 def _reduce_scatter(x: jax.Array, over: str, axis: int) -> jax.Array:
     if not uses_gloo():
         return lax.psum_scatter(x, over, scatter_dimension=axis, tiled=True)
-    # Gloo's own is reported to give wrong sums now and then, from a few MiB on.
+    # Gloo's own reduce-scatter is reported to sometimes give wrong sums above a few MiB.
     parts = _flat_all_to_all(x, over, axis, axis)
     return _unflattened(parts, axis, lax.axis_size(over)).sum(axis, x.dtype)
 
@@ -59,8 +59,11 @@ def collectives_for(platform: str) -> dict[str, Callable[..., jax.Array]]:
 
 @functools.cache
 def widen_sockets(mesh: jax.sharding.Mesh, axes: tuple[str, ...]) -> None:
-    """Gloo grows a socket's buffer to the largest message so far. One that only just fits then
-    waits 40 ms for a delayed acknowledgement, each time. So each pair first sends a large one."""
+    """Sends one large message between each pair of devices, to enlarge Gloo's socket buffers.
+
+    Gloo grows a socket's buffer to the largest message so far. A message that only just fits then
+    waits 40 ms for a delayed acknowledgement every time.
+    """
 
     def on_device() -> jax.Array:
         shape = lax.axis_size(axes), _WIDE_MESSAGE_BYTES

@@ -12,15 +12,17 @@ from meshformer.data.store.cache import user_cache
 
 _CACHE_BYTES = 2**32
 _LOCK_SECONDS = 10
-# JAX keeps only what took a second to compile, and a chat would wait for its steps at every start.
+# By default JAX caches only programs that took a second to compile, so a chat would have to compile
+# its small steps at every start.
 _WORTH_KEEPING_SECONDS = 0.2
 
 
 def turn_on() -> None:
-    """Gives the cache a folder and a size, unless the user has.
+    """Sets the cache's folder and size, unless the user has set them.
 
-    Only worker 0 writes it. If it alone could read it, it would skip the tuning of kernels that
-    the others wait for, so several machines need JAX_COMPILATION_CACHE_DIR on a shared disk.
+    Only worker 0 writes to the cache. If only worker 0 could read it, it would skip the autotuning
+    that the other workers wait for. So a job on several machines has no cache unless
+    JAX_COMPILATION_CACHE_DIR names a folder on a shared disk.
     """
     own = user_cache() / "xla"
     if jax.config.jax_compilation_cache_dir is None and cluster_spec().shares_machine:
@@ -37,10 +39,10 @@ def turn_on() -> None:
 
 
 def _repair(folder: Path, is_own: bool) -> None:
-    """Deals with the entries that have no file with the time of their last use.
+    """Repairs the cache entries that lack the file with their time of last use.
 
-    JAX writes an entry, and then that file. If it is killed before the second, the entry may be cut
-    short, and JAX 0.10 fails on every later write as it looks for the oldest entry.
+    JAX writes an entry first, and that file second. If it is killed in between, the entry may be
+    incomplete, and JAX 0.10 fails on every later write as it looks for the oldest entry.
     """
     # JAX holds this lock while it writes the two files.
     with filelock.FileLock(folder / ".lockfile", timeout=_LOCK_SECONDS):
@@ -51,6 +53,6 @@ def _repair(folder: Path, is_own: bool) -> None:
             if is_own:
                 (folder / entry).unlink()
             else:
-                # A program with no limit on the size writes no times, so this one may be sound.
-                # An empty file makes it the oldest.
+                # A program that sets no size limit writes no times, so this entry may be intact. An
+                # empty file marks it as the oldest.
                 (folder / last_use).touch()

@@ -1,4 +1,4 @@
-"""Has XLA compile a program for a mesh, whose devices need not exist."""
+"""Lowers a program for XLA on a mesh, whose devices need not exist."""
 
 from typing import TypeAlias
 
@@ -17,7 +17,11 @@ Arrays: TypeAlias = list[jax.Array]
 def feature_types(
     program: Program, mesh: jax.sharding.Mesh, rows: Partition | None = None
 ) -> list[jax.ShapeDtypeStruct]:
-    """With `rows`, each device is sent only its own, under the batch's dimensions."""
+    """The shape, type and sharding of each of a program's features.
+
+    Features are replicated by default. With `rows`, a feature's first axis is reshaped to the
+    batch's dimensions, and each device is sent only its own rows.
+    """
 
     def kind(shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
         axes: tuple[str | None, ...] = ()
@@ -30,24 +34,25 @@ def feature_types(
 
 
 def _whole(x: jax.Array, kind: jax.ShapeDtypeStruct, shape: tuple[int, ...]) -> jax.Array:
-    """Programs take the whole batch, so the rows that each worker fed are all-gathered."""
+    """All-gathers the rows that each worker fed, since programs take the whole batch."""
     for axis, over in enumerate(kind.sharding.spec):
         x = jax.lax.all_gather(x, over, axis=axis, tiled=True) if over else x
     return x.reshape(shape)
 
 
 def last_arguments(program: Program) -> list[np.int32]:
-    """An exact program takes a zero that its compiler cannot know."""
+    """The extra argument of an exact program: a zero that XLA cannot fold into a constant."""
     return [np.int32(0)] if program.exact else []
 
 
 def lower(
     program: Program, mesh: jax.sharding.Mesh, kernels: Kernels, rows: Partition | None = None
 ) -> jax.stages.Lowered:
-    """A function of the features, the arrays that it updates, and those that it only reads.
+    """Lowers a program to a JAX computation over the whole mesh.
 
-    The `last_arguments` follow. It gives the outputs and the updated arrays, which take the memory
-    of the old ones.
+    Its arguments are the features, the arrays that it updates, the arrays that it only reads, and
+    the `last_arguments`. It returns the outputs and the updated arrays, which reuse the memory of
+    the old ones.
     """
     call = as_function(program.code, kernels, mesh, program.exact)
     everywhere = jax.sharding.PartitionSpec()

@@ -1,4 +1,4 @@
-"""Lays JAX's devices out as a mesh: GPUs or TPUs where it has them, and else CPU devices."""
+"""Arranges JAX's devices as a mesh. It uses GPUs or TPUs if there are any, and else the CPU."""
 
 import importlib
 import math
@@ -16,14 +16,16 @@ from meshformer.backends.xla.runtime import jax
 from meshformer.errors import MeshformerError
 from meshformer.io.units import agreeing, counted
 
-# For later trainers in the same process. Each is a thread in XLA's pool, so many slow all down.
+# A single worker makes at least this many CPU devices, in case a later trainer needs them. Each
+# adds a thread to XLA's pool, so many more would slow every run down.
 _SPARE_CPU_DEVICES = 8
 
 
 def device_grid(shape: tuple[int, ...], devices: Sequence[jax.Device]) -> np.ndarray:
     """Arranges devices with the last axis varying fastest, or on TPUs along the chips' links.
 
-    Only the data centre's slow network joins several TPU slices, so the first axes span those.
+    TPU slices are connected only by the data centre's slow network, so the first mesh axes are the
+    ones that span slices.
     """
     if devices[0].platform != "tpu":
         return np.array(devices).reshape(shape)
@@ -42,7 +44,7 @@ def device_grid(shape: tuple[int, ...], devices: Sequence[jax.Device]) -> np.nda
 
 
 def mesh_of(axes: dict[str, int], devices: Sequence[jax.Device]) -> jax.sharding.Mesh:
-    # JAX wants an axis even for one device.
+    # JAX needs at least one axis, even for a single device.
     axes = axes or {"one": 1}
     return jax.sharding.Mesh(device_grid(tuple(axes.values()), devices), tuple(axes))
 
@@ -64,7 +66,7 @@ def require_safe_cublas(device: jax.Device) -> None:
 
 
 def claim_gpus(count: int, spec: ClusterSpec) -> None:
-    """Hides from a worker all GPUs but its own `count`, where several share a machine."""
+    """If several workers share this machine, hides all GPUs but this worker's own `count`."""
     if spec.local_size == 1 or xla_platform() != "gpu":
         return
     gpus, sees_all = visible_gpus(), VISIBLE_GPUS_VARIABLE not in os.environ
@@ -80,7 +82,8 @@ def claim_gpus(count: int, spec: ClusterSpec) -> None:
 
 def find_mesh(axes: dict[str, int]) -> tuple[jax.sharding.Mesh, XlaCluster | None]:
     """Starts JAX, and joins the other workers if there are any."""
-    # Before XLA's threads exist, since each would keep an arena that maps a step's memory anew.
+    # This must happen before XLA starts its threads. Each would otherwise keep a malloc arena that
+    # maps a step's memory anew every time.
     process.tune_allocator()
     count = cluster_spec().devices_each(axes)
     if not internals.has_started():
@@ -108,7 +111,10 @@ def _too_few(count: int, found: int, platform: str) -> str:
     if platform != "cpu":
         remedy += " JAX_PLATFORMS=cpu runs any mesh on the CPU."
     elif count <= process.MAX_CPU_DEVICES:
-        remedy = f"Make this trainer first, or set JAX_NUM_CPU_DEVICES={count}."
+        remedy = (
+            "Create this Trainer before anything else uses JAX, or set "
+            f"JAX_NUM_CPU_DEVICES={count}."
+        )
     return (
         f"the mesh needs {counted(count, platform.upper() + ' device')} here, "
         f"and JAX has {found}. {remedy}"

@@ -1,4 +1,4 @@
-"""Draws initial values on the devices that hold them, in place."""
+"""Draws a variable's random initial values directly on the devices that hold it."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +32,7 @@ def drawn(
     block: int,
     lookups: Sequence[Lookup],
 ) -> list[jax.Array]:
-    """Each device's shard, with the values of that device's lookup as one of its blocks.
+    """Returns each device's shard, with one `block` filled from that device's lookup.
 
     The old shards are donated. A device that has none yet starts from zeros. Only this process's
     devices take part, so no worker waits for another.

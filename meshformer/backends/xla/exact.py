@@ -1,10 +1,12 @@
-"""Rewrites a program's StableHLO for exact mode, so that XLA has no choice that changes a bit.
+"""Rewrites a program's StableHLO for exact mode, so that none of XLA's choices changes a bit.
 
-Two things are left to do when a program arrives here. Sums within a device's slice are still
-ordinary floats, and are put on a grid as `program.exact` describes. And XLA rewrites arithmetic
-wherever it sees both of two operations: it fuses a product and a sum into one rounding, joins
-constants, and evaluates functions of constants with another library. What it sees depends on where
-collectives and loops cut the program, and so on the mesh. So each such result is hidden from it.
+The compiler leaves two jobs to this file. First, sums within a device's slice are still ordinary
+floating-point sums. Their terms are rounded to a grid, as `program.exact` describes.
+
+Second, XLA rewrites arithmetic whenever it sees two operations together: it fuses a product and a
+sum into one rounding, merges constants, and evaluates functions of constants with another library.
+Which operations it sees together depends on where collectives and loops cut the program, and so on
+the mesh. So each result that it could rewrite is hidden from it by `_hide`.
 """
 
 import functools
@@ -27,7 +29,7 @@ _FUNCTIONS = {
     *("sine", "cosine", "tan", "atan2", "sqrt", "rsqrt", "cbrt", "erf"),
 }
 _HIDDEN = {"multiply", "constant", "iota", "convert", "bitcast_convert", *_FUNCTIONS}
-# Operations whose regions and initial values XLA must recognise.
+# Nothing is hidden in these operations' regions or initial values, which XLA must recognise.
 _COMBINING = {"reduce", "reduce_window", "scatter", "sort", "select_and_scatter"}
 
 
@@ -74,7 +76,7 @@ def _dimension_numbers(op: ir.Operation) -> jax.lax.DotDimensionNumbers:
 
 
 def exact_version(op: ir.Operation) -> Callable[..., list[jax.Array]] | None:
-    """The function to put in the place of an operation that sums floats, or None for another."""
+    """The exact replacement for an operation that sums floats, or None for other operations."""
     kind = _kind(op)
     if kind not in ("dot", "dot_general", "reduce") or _element(op.results[0]) not in _NARROW:
         return None
@@ -90,7 +92,7 @@ def _make(name: str, result: ir.Type, *operands: ir.Value, **attributes: ir.Attr
 
 
 def _hide(value: ir.Value, zero: ir.Value, before: ir.Operation) -> ir.Value:
-    """The same bits, after an `or` with a zero that is known only as the program runs."""
+    """Returns the same bits, through an `or` with a zero that XLA cannot know to be zero."""
     integer = ir.IntegerType.get_signless(_WIDTHS[_element(value)])
     kind = ir.RankedTensorType.get(value.type.shape, integer)
     with ir.InsertionPoint(before):
@@ -109,7 +111,10 @@ def _may_be_rewritten(op: ir.Operation) -> bool:
 
 
 def _hide_in(block: ir.Block, zero: ir.Value, hidden: dict[ir.Value, ir.Value | None]) -> None:
-    """`hidden` has the values that must be hidden from their readers, with their copies so far."""
+    """Hides the values that XLA could rewrite in one block of operations.
+
+    `hidden` maps each value that must be hidden to its hidden copy, or to None if it has none yet.
+    """
     hidden = dict(hidden)
     for op in [x.operation for x in block]:
         if op.name == "func.call":
@@ -122,7 +127,7 @@ def _hide_in(block: ir.Block, zero: ir.Value, hidden: dict[ir.Value, ir.Value | 
         for region in () if _kind(op) in _COMBINING else op.regions:
             _hide_in(region.blocks[0], zero, hidden)
         if _kind(op) in ("divide", "rsqrt") and _element(op.result) in _WIDTHS:
-            op = _respelt(op, zero)
+            op = _rewrite_division(op, zero)
         if _may_be_rewritten(op):
             hidden[op.results[0]] = None
 
@@ -132,12 +137,13 @@ def _ones(kind: ir.RankedTensorType) -> ir.Value:
     return _make("constant", kind, value=value)
 
 
-def _respelt(op: ir.Operation, zero: ir.Value) -> ir.Operation:
-    """A division or an `rsqrt`, written so that there is only one way to compute it.
+def _rewrite_division(op: ir.Operation, zero: ir.Value) -> ir.Operation:
+    """Rewrites a division or an `rsqrt` so that XLA has only one way to compute it.
 
-    XLA multiplies by the reciprocal wherever a divisor is broadcast. Here that is always done, in
-    float64, which for a narrower type gives the correctly rounded quotient. And a CPU estimates
-    `rsqrt` with an instruction that depends on the width of the vector.
+    XLA multiplies by the reciprocal only where a divisor is broadcast. This always multiplies by
+    the reciprocal, in float64, which gives the correctly rounded quotient for a narrower type.
+    `rsqrt` becomes a division too, because a CPU estimates it with an instruction whose result
+    depends on the vector's width.
     """
     kind = op.result.type
     wide = ir.RankedTensorType.get(kind.shape, ir.F64Type.get())
@@ -165,7 +171,10 @@ def _with_argument(call: ir.Operation, argument: ir.Value) -> ir.Operation:
 
 
 def hide_roundings(step: ir.Module) -> None:
-    """Every function of the module gets a last argument, an int32 that must be fed as 0."""
+    """Hides rounded values from XLA throughout a module.
+
+    Every function of the module gets one more argument, an int32 that must be fed as 0.
+    """
     scalar = ir.RankedTensorType.get([], ir.IntegerType.get_signless(32))
     for function in step.body.operations:
         block, kind = function.regions[0].blocks[0], function.type

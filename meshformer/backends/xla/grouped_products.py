@@ -1,6 +1,6 @@
-"""Runs a grouped product as `ragged_dot` where the compiler has a kernel for it, or else by tiles.
+"""Runs a grouped product as `ragged_dot` where XLA has a kernel for that, and else in tiles.
 
-Without a kernel, XLA multiplies every row with every group's matrix.
+Without a kernel, XLA's `ragged_dot` would multiply every row by every group's matrix.
 """
 
 import functools
@@ -18,13 +18,14 @@ log = logging.getLogger(__name__)
 jnp, lax = jax.numpy, jax.lax
 Method: TypeAlias = Callable[[GroupedProduct, jax.Array, jax.Array, jax.Array], jax.Array]
 
-# With fewer rows than this, a product waits for its weights to be read.
+# With fewer rows than this, a product is limited by the time to read its weights.
 _LEAST_TILE_ROWS = 128
-# The entries of the matrices that are copied for one batch of tiles.
+# The most matrix entries that are copied for one batch of tiles.
 _MOST_COPIED = 2**27
-# The groups of the trial: of odd sizes, one of them empty, and with rows left over.
+# The trial's groups have uneven sizes, one is empty, and some rows belong to no group.
 _TRIAL_SIZES, _TRIAL_ROWS = (301, 0, 7, 420), 1024
-# Of the largest entry. Rounding stays several times below, and a misplaced row far above.
+# The error allowed, relative to the largest entry. Rounding errors are several times smaller, and a
+# misplaced row gives a far larger one.
 _TOLERANCE = 0.02
 
 
@@ -34,7 +35,11 @@ def _precision(product: GroupedProduct) -> str | None:
 
 
 def ragged(product: GroupedProduct, x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    """A kernel may leave the rows of no group, and the gradient of an empty one, unwritten."""
+    """Computes the product with `ragged_dot`.
+
+    A kernel may not write the rows that belong to no group, or the gradient of an empty group, so
+    those are set to zero here.
+    """
     if not product.is_gradient:
         result = lax.ragged_dot(x, y, sizes, _precision(product))
         return jnp.where(jnp.arange(product.rows)[:, None] < sizes.sum(), result, 0)
@@ -44,10 +49,11 @@ def ragged(product: GroupedProduct, x: jax.Array, y: jax.Array, sizes: jax.Array
 
 
 def tiled(product: GroupedProduct, x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    """Fills each group up to whole tiles, and multiplies batches of those with their matrices.
+    """Pads each group to whole tiles, and multiplies batches of tiles by their matrices.
 
-    There are as many tiles as any sizes can need, so nothing waits for the host. A tile has a
-    quarter of an average group's rows, which keeps the rows that only fill one to about a fifth.
+    The number of tiles is enough for any group sizes, so the host never has to read the sizes. A
+    tile has about a quarter of an average group's rows, which keeps padding to about a fifth of all
+    rows.
     """
     rows, groups = product.rows, product.groups
     share = 2 ** math.ceil(math.log2(rows / groups))
@@ -57,7 +63,7 @@ def tiled(product: GroupedProduct, x: jax.Array, y: jax.Array, sizes: jax.Array)
     tiles = jnp.arange(batches * math.ceil(most / batches)).reshape(batches, -1)
 
     counts, ends = -(-sizes // size), sizes.cumsum()
-    # How far each group's rows move as the groups before it are filled up.
+    # How far each group's rows move when the groups before it are padded.
     shifts = (counts.cumsum() - counts) * size - (ends - sizes)
     owners = (tiles[..., None] >= counts.cumsum()[:-1]).sum(-1)
     sources = (tiles * size - shifts[owners])[..., None] + jnp.arange(size)
@@ -84,7 +90,7 @@ def tiled(product: GroupedProduct, x: jax.Array, y: jax.Array, sizes: jax.Array)
 
 @functools.cache
 def _passes_trial(product: GroupedProduct, device: jax.Device) -> bool:
-    """Whether `ragged_dot` is a kernel of its own on this device, and gives the right results."""
+    """Whether this device has a kernel for `ragged_dot`, and it gives the right results."""
     random, sizes = np.random.default_rng(0), np.array(_TRIAL_SIZES, np.int32)
     second = (product.rows,) if product.is_gradient else (product.groups, product.depth)
     x, y = (
@@ -111,9 +117,10 @@ def _passes_trial(product: GroupedProduct, device: jax.Device) -> bool:
 
 
 def choose_method(product: GroupedProduct, mesh: jax.sharding.Mesh) -> Method:
-    """Tries `ragged_dot` on a device of the mesh, with widths that are aligned as the product's.
+    """Returns `ragged` if it passes a trial on one of the mesh's devices, and else `tiled`.
 
-    A topology has no device to try it on. There a TPU gets its kernel, and a GPU tiles.
+    The trial's widths have the same alignment as the product's. A topology has no device for a
+    trial, so there a TPU uses `ragged` and a GPU uses `tiled`.
     """
     if devices := [x for x in jax.local_devices() if x in mesh.devices]:
         depth, width = (128 + size % 128 for size in (product.depth, product.width))

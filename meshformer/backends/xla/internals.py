@@ -17,17 +17,17 @@ def _private(module: str) -> ModuleType:
 
 
 def has_started() -> bool:
-    """Whether the devices are made, after which their number and the cluster are fixed."""
+    """Whether JAX has made its devices, after which their number and the cluster are fixed."""
     return bool(_private("xla_bridge").backends_are_initialized())
 
 
 def distributed_state() -> Any:
-    """Its `client` is that of the chief's key-value store, at its `coordinator_address`."""
+    """JAX's distributed state, with the key-value store's `client` and `coordinator_address`."""
     return _private("distributed").global_state
 
 
 def detect_cluster() -> tuple[str | None, int, int]:
-    """The chief's address, the number of workers and this one's, as a TPU's cloud tells them."""
+    """Asks JAX to detect the chief's address, the number of workers and this worker's index."""
     detect = _private("clusters").ClusterEnv.auto_detect_unset_distributed_params
     # JAX would wait five minutes for the chief's name to resolve, even on a single host.
     if detect("unused", None, None, None, None, 0)[1] in (None, 1):
@@ -36,7 +36,7 @@ def detect_cluster() -> tuple[str | None, int, int]:
 
 
 def bind_cpu_collectives(host: str) -> None:
-    """Gloo would listen at whatever the machine's name resolves to."""
+    """Makes Gloo listen at `host`, instead of at whatever the machine's name resolves to."""
     extension = _private("lib")._jax
     make = extension.make_gloo_tcp_collectives
     extension.make_gloo_tcp_collectives = functools.partial(make, hostname=host)
@@ -45,7 +45,7 @@ def bind_cpu_collectives(host: str) -> None:
 @contextmanager
 def profiling(folder: str) -> Iterator[None]:
     def sparing_tensorflow(switch: Callable[..., None], *arguments: str) -> None:
-        """JAX 0.8.2 would put a bool in the place of TensorFlow's function `trace.enabled`."""
+        """Calls `switch`, and restores TensorFlow's `trace.enabled`, which JAX 0.8.2 overwrites."""
         trace: Any = sys.modules.get("tensorflow.python.profiler.trace")
         enabled = trace and trace.enabled
         switch(*arguments)
@@ -68,9 +68,11 @@ def cuda_library_version(library: Literal["cublas", "cudnn"]) -> tuple[int, int]
 def cudnn_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, *kept: jax.Array, causal: bool, **given: Any
 ) -> list[jax.Array]:
-    """The result and the log sums or, from those two and dy as `kept`, the gradients.
+    """Calls cuDNN's attention primitive, forward or backward.
 
-    JAX's public function neither packs by offsets nor takes the log sums back.
+    The forward pass returns the output and the log sums. If `kept` has the log sums, the output and
+    dy, this returns the gradients instead. JAX's public function can neither pack by offsets nor
+    take the log sums back.
     """
     cudnn, way = _private("cudnn.fused_attention_stablehlo"), "bwd" if kept else "fwd"
     names = "bias", "q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "page_k", "page_v"

@@ -1,4 +1,4 @@
-"""Makes a JAX function of a program's StableHLO, and lowers its custom calls for the platform."""
+"""Wraps a program's StableHLO as a JAX function, and lowers its custom calls for the platform."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -52,6 +52,7 @@ def _operations(module: ir.Module) -> list[ir.Operation]:
 
 
 def _settings(text: str) -> list[dict[str, Any]]:
+    """The settings of each of our custom calls in a program's StableHLO."""
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
         return [settings for _, settings in filter(None, map(_described, _operations(module)))]
@@ -121,7 +122,8 @@ def _replace(
         avals_out=list(map(_abstract, kinds)),
         tokens_out=None,
     )
-    # Some versions of JAX append to the block, wherever in it the insertion point is.
+    # Some versions of JAX append to the end of the block and ignore the insertion point, so the
+    # operations are built in a scratch module and then moved.
     scratch = ir.Module.create()
     with ir.InsertionPoint(scratch.body), jax.enable_x64(has_64_bits):
         values = mlir.lower_fun(function)(inner, *call.operands)
@@ -138,6 +140,7 @@ def _replace(
 def _link(
     context: mlir.LoweringRuleContext, module: ir.Module, kernels: Kernels, methods: Methods
 ) -> None:
+    """Replaces our custom calls in a module, and gives its float32 products full precision."""
     calls = []
     highest = ir.ArrayAttr.get([ir.Attribute.parse("#stablehlo<precision HIGHEST>")] * 2)
     for op in _operations(module):
@@ -156,13 +159,14 @@ def _link(
 def as_function(
     text: str, kernels: Kernels, mesh: jax.sharding.Mesh, is_exact: bool = False
 ) -> Callable[..., list[jax.Array]]:
-    """For use under `shard_map` over the mesh, whose axes the custom calls name.
+    """Returns a JAX function that runs a program's StableHLO.
 
-    If it `is_exact`, it takes one more argument, as `exact.hide_roundings` says.
+    Call it under `shard_map` over `mesh`, since the custom calls name that mesh's axes. If it
+    `is_exact`, it takes one more argument, as `exact.hide_roundings` describes.
     """
     methods = {product: choose_method(product, mesh) for product in _grouped_products(text)}
     with mlir.make_ir_context():
-        # Named, because its operations do not keep it alive.
+        # The module needs a variable of its own, because its operations do not keep it alive.
         parsed = ir.Module.parse(text)
         main = next(
             function for function in parsed.body.operations if function.name.value == "main"

@@ -1,4 +1,4 @@
-"""What XLA's compiler is asked for. A flag that the user has set in the environment stays."""
+"""The options for XLA's compiler. Except in exact mode, the user's own flags take precedence."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from typing import Any
 from meshformer.backends.chips import chip_of_kind
 from meshformer.backends.xla.runtime import jax
 
-# Overlap collectives with compute, and combine small ones.
+# These options overlap collectives with compute, and combine small ones.
 _OVERLAP: dict[str, dict[str, Any]] = {
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_highest_priority_async_stream": True,
-        # A GPU runs one collective at a time, so a block's weights come best as one.
+        # A GPU runs one collective at a time, so one all-gather for a block's weights is fastest.
         "xla_gpu_all_gather_combine_threshold_bytes": 2**31,
         "xla_gpu_enable_all_gather_combine_by_dim": False,
     },
@@ -33,16 +33,16 @@ _OVERLAP_BY_CHIP = {
         "xla_tpu_overlap_compute_collective_tc": "true",
     },
 }
-# For a CPU, XLA would drop our barriers before it orders the operations, and then hold all the
-# chunks of the logits at once.
+# On a CPU, XLA would remove our barriers before it orders the operations, and then hold all chunks
+# of the logits in memory at once.
 _KEEPS_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-# No atomics, in cuDNN's attention too, and no kernel that is chosen by timing it.
+# These rule out atomics, in cuDNN's attention too, and kernels that are chosen by timing them.
 DETERMINISTIC = {
     "xla_gpu_deterministic_ops": True,
     "xla_gpu_enable_scatter_determinism_expander": True,
 }
-# Exact mode needs these, whatever the environment says. A CPU's library for large tensors rounds
-# functions in a way of its own, so it gets only products and reductions.
+# Exact mode needs these, whatever the environment says. On a CPU, the library that XLA uses for
+# large tensors rounds functions differently, so it is limited to products and reductions.
 _EXACT = {
     "xla_allow_excess_precision": False,
     "xla_cpu_enable_fast_math": False,
@@ -61,9 +61,12 @@ def compiled(
     exact: bool = False,
     **more: Any,
 ) -> jax.stages.Compiled:
-    """Compiles for a number of `devices`, with our options for them and any `more`."""
+    """Compiles a lowered program with our options for this hardware, and any `more` options.
+
+    An option that this version of XLA refuses is dropped.
+    """
     overlap = _OVERLAP.get(platform, {}) | _OVERLAP_BY_CHIP.get(chip_of_kind(device_kind) or "", {})
-    # The scheduler that hides latency holds more memory, which one device would gain nothing by.
+    # The latency-hiding scheduler needs more memory, and gains nothing on a single device.
     options = (overlap if devices > 1 else {}) | more
     options = options | (DETERMINISTIC if deterministic and platform == "gpu" else {})
     options = options | (_KEEPS_BARRIERS if platform == "cpu" else {})

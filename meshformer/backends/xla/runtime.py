@@ -1,4 +1,4 @@
-"""The only importer of JAX, and what is set before it starts. The user's own settings stay."""
+"""The only module that imports JAX. It first sets the defaults that the user has not set."""
 
 import os
 from importlib.metadata import entry_points
@@ -12,7 +12,7 @@ if not has_tpu():
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault(process.LOG_LEVEL_VARIABLE, process.ERRORS_ONLY)
 if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-    # JAX's own three quarters would leave much of a large GPU idle.
+    # JAX's default of three quarters would leave much of a large GPU's memory unused.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 import jax

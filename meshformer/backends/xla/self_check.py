@@ -13,7 +13,7 @@ _PRIME = 251
 
 
 def _values(device: Any, places: Any) -> Any:
-    """A device's input, in NumPy's or JAX's integers. Their sums are exact in float32."""
+    """A device's test input, as NumPy or JAX integers that float32 can sum exactly."""
     return (device % _PRIME + 1) * (places % _PRIME + 2) % _PRIME
 
 

@@ -1,4 +1,4 @@
-"""An accelerator's own compiler on a machine without it: would a step run, and in what memory?"""
+"""Compiles for accelerators that are not there, to check a step and report the memory it needs."""
 
 import importlib
 import importlib.util
@@ -21,13 +21,14 @@ from meshformer.errors import MeshformerError
 from meshformer.io.units import counted, in_bytes
 from meshformer.program import Program
 
-# What libtpu would ask of a cloud's metadata server. The topology's own name overrules the type.
+# libtpu would otherwise ask a cloud's metadata server for these. The accelerator type is only a
+# placeholder, which the topology's name overrides.
 _NO_CLOUD = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
-# Memory hardly depends on the figures that are the same here for all GPUs.
+# The description of a GPU. Its fixed figures hardly affect the memory that a step needs.
 _GPU = """
 gpu_device_info {{
   cuda_compute_capability {{ major: {chip.capability[0]} minor: {chip.capability[1]} }}
@@ -41,7 +42,7 @@ gpu_device_info {{
 platform_name: "CUDA" device_description_str: "{chip.kind}"
 runtime_version {{ major: 13 minor: 0 }}
 """
-# The documents in a packed row, by which a GPU's attention kernel is chosen.
+# The number of documents assumed in a packed row, which decides a GPU's attention kernel.
 _USUAL_SEGMENTS = 8
 _EXAMPLES = "Write one such as v5e:4x4, v5p:2x2x4 or v6e:8x8, or for GPUs h100:64."
 
@@ -89,6 +90,8 @@ def _gpus(name: str, chip: Chip, wanted: int) -> list[jax.Device]:
 
 
 class Topology:
+    """A mesh of absent accelerators, named like `v5e:4x4` or `h100:64`, to compile for."""
+
     def __init__(self, name: str, axes: dict[str, int]) -> None:
         if not xla_platform() and not internals.has_started():
             jax.config.update("jax_platforms", "cpu")
@@ -112,13 +115,13 @@ class Topology:
         return compiled(lowered, self.platform, False, self.mesh.size, kind, program.exact, **mocks)
 
     def judge(self, programs: Sequence[Program]) -> dict[str, Any]:
-        """Whether all are `accepted`, and the bytes a device of the one that needs the most."""
+        """Reports whether all programs are `accepted`, and a device's memory for the largest."""
         try:
             needs = [memory_of(self.compile(program)) for program in programs]
         except jax.errors.JaxRuntimeError as error:
             return self._facts | {"accepted": False, "reason": _first_line(error)}
         memory = max(needs, key=lambda x: x["peak"])
-        # A GPU's compiler leaves it to the run to fail.
+        # A GPU's compiler does not check that a program fits in memory.
         if self._gpu and memory["peak"] > (usable := self._gpu.usable_memory):
             reason = f"Each device needs {in_bytes(memory['peak'])}, and has {in_bytes(usable)}."
             return self._facts | {"accepted": False, "reason": reason, "memory": memory}

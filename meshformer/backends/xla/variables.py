@@ -17,7 +17,11 @@ _ALIGNMENT = 64
 def abstract_array(
     spec: VariableSpec, mesh: jax.sharding.Mesh, leading: tuple[int, ...]
 ) -> jax.ShapeDtypeStruct:
-    """`leading` is a device's axis of blocks, if any, which is sharded over a pipeline's stages."""
+    """The shape, type and sharding of the array that holds a variable.
+
+    `leading` has the size of one device's axis of blocks, or is empty without that axis. In a
+    pipeline, that axis is sharded over the stages.
+    """
     partition = spec.partition
     shape, splits = spec.shape, list[str | tuple[str, ...] | None](partition.axes)
     if spec.quantized:
@@ -37,14 +41,17 @@ def _to_device(value: np.ndarray, device: jax.Device) -> jax.Array:
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A CPU device takes aligned memory as it is. NumPy's has huge pages, which read faster."""
+    """Allocates zeros that are aligned, so that a CPU device can use them without a copy.
+
+    NumPy's memory has huge pages, which are faster to read.
+    """
     size = math.prod(shape) * dtype.itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 class Array:
-    """A sharded array. A step that updates it takes it as a donated buffer."""
+    """A sharded array on the mesh. A step that updates it gets it as a donated buffer."""
 
     def __init__(
         self, spec: VariableSpec, mesh: jax.sharding.Mesh, devices: dict[int, jax.Device]
@@ -52,10 +59,11 @@ class Array:
         self._type, self._devices = abstract_array(spec, mesh, spec.leading), devices
         self._shape = spec.shard_shape
         self._size = spec.stack.size if spec.stack else 1
-        # Either the whole, as steps want it, or each local device's shard.
+        # The value is held either as one global array, for steps, or as each local device's shard.
         self._whole: jax.Array | None = None
         self._shards: dict[int, jax.Array] = {}
-        # Slices by device and block, which wait on the host for the rest of their shard.
+        # Written slices, by device and block. They stay on the host until their shard is complete
+        # or is read.
         self._waiting: dict[int, dict[int, np.ndarray]] = {}
 
     @property
@@ -81,7 +89,7 @@ class Array:
         if waiting := self._waiting.pop(device, None):
             old = self._shards.pop(device, None)
             is_new = old is None or len(waiting) == self._size
-            # A copy in any case, since on a CPU the device may take this very memory.
+            # This is always a copy, since a CPU device may use the memory that it is given.
             shard = _aligned_zeros(self._shape, self._type.dtype)
             if not is_new:
                 shard[...] = old
@@ -98,7 +106,7 @@ class Array:
             self.shard(device)
 
     def draw(self, block: int, lookups: dict[int, initializers.Lookup]) -> None:
-        """Has each of these devices draw its own slice of a block."""
+        """Makes each device in `lookups` draw its own slice of a block's initial values."""
         self._take_apart()
         for device in lookups:
             self._waiting.get(device, {}).pop(block, None)
@@ -108,7 +116,7 @@ class Array:
 
     def read(self, device: int, block: int) -> np.ndarray:
         flat = np.asarray(self.shard(device)).reshape(self._size, -1)[block]
-        # On a CPU that is a view of memory which the next step writes over.
+        # On a CPU, `flat` is a view of memory that the next step overwrites.
         return flat.copy() if self._devices[device].platform == "cpu" else flat
 
 
@@ -124,7 +132,7 @@ class XlaVariable(Variable):
         return self.array.read(device, self._block).reshape(self.spec.held_shape)
 
     def _lookups(self) -> dict[int, initializers.Lookup]:
-        """What each local holder needs to draw its slice. Empty if the host is to draw them."""
+        """What each local device needs to draw its slice. It is empty if the host must draw."""
         spec = self.spec
         if spec.quantized or math.prod(spec.shard_shape) < initializers.MANY_VALUES:
             return {}
@@ -145,8 +153,11 @@ class XlaVariable(Variable):
         """This variable's part of a device's shard of the array."""
         return self._slice(device, shard[self._block, ...] if self.spec.stack else shard)
 
-    def alone(self, mesh: jax.sharding.Mesh, devices: dict[int, jax.Device]) -> jax.Array:
-        """As an array of its own, with a first axis for the stages. The others' are zeros."""
+    def as_own_array(self, mesh: jax.sharding.Mesh, devices: dict[int, jax.Device]) -> jax.Array:
+        """This variable as a separate array, with a first axis for the pipeline's stages.
+
+        Stages that do not hold the variable have zeros.
+        """
         self.create()
         spec, partition = self.spec, self.spec.partition
         kind = abstract_array(dataclasses.replace(spec, quantized=None), mesh, (1,))
@@ -163,10 +174,11 @@ class XlaVariable(Variable):
 def capture(
     variables: Sequence[XlaVariable], spare_bytes: Mapping[int, float]
 ) -> Callable[[], Iterable[Slice]]:
-    """Keeps the variables' present values from the next step, to which their memory is donated.
+    """Snapshots the variables, whose memory the next step will reuse.
 
-    Each device copies as many shards as fit into its `spare_bytes`. That takes far less time than
-    a transfer to the host, which can then run beside the steps. The rest are transferred now.
+    Each device copies as many shards as fit into its `spare_bytes`. That is far faster than a
+    transfer to the host, which can then overlap with later steps. The other shards are transferred
+    now. The function that is returned finishes the transfers, and gives the slices.
     """
     wanted = [(variable, device) for variable in variables for device in variable.first_holders()]
     spare, shards, urgent = dict(spare_bytes), {}, []
@@ -185,10 +197,10 @@ def capture(
     fetched = {key: to_host(shards.pop(key)) for key in urgent}
 
     def fetch() -> Iterable[Slice]:
-        # One at a time, so that each copy's memory on the device is freed once it has arrived.
+        # Shards are fetched one at a time, so that each frees its device memory as it arrives.
         for key in list(shards):
             fetched[key] = np.asarray(shards.pop(key))
-        # Not a list, which would hold the values of all quantized weights at once.
+        # A list would hold the dequantized values of all quantized weights at once.
         return (x.slice_of(device, fetched[x.array, device]) for x, device in wanted)
 
     return fetch

@@ -1,8 +1,8 @@
-"""Ends this process when another worker is lost or a step hangs. A collective would wait for ever.
+"""Ends this process when another worker is lost or a step hangs, since collectives never time out.
 
-JAX's own heartbeats decide that a worker is lost, since they need no GIL, which a healthy worker
-may hold for minutes while it lowers a program. JAX then aborts the process. Our heartbeats say who
-has fallen silent, and what each worker is waiting for.
+JAX's own heartbeats decide that a worker is lost, and JAX then aborts the process. They are used
+because they do not need the GIL, which a healthy worker may hold for minutes while it lowers a
+program. Our heartbeats add which worker has fallen silent, and what each worker is waiting for.
 """
 
 import contextlib
@@ -28,12 +28,15 @@ _RESUME = "The same command resumes from the last checkpoint."
 
 
 def heartbeat_timeout() -> int:
-    """Seconds of silence after which JAX gives a worker up. The rest is for the news to spread."""
+    """The seconds of silence after which JAX treats a worker as lost.
+
+    The rest of the worker timeout is left for the other workers to learn of it.
+    """
     return math.ceil(0.6 * process.worker_timeout())
 
 
 def exit_at_once(message: str) -> NoReturn:
-    """The main thread may be inside a collective, where no exception can reach it."""
+    """Prints an error and exits, even if the main thread is blocked inside a collective."""
     print(f"error: {printable(message)}", file=sys.stderr, flush=True)
     os._exit(1)
 
@@ -50,15 +53,16 @@ def _is_refused(address: str, seconds: float) -> bool:
 def _delay_abort() -> None:
     """Makes a thread that aborts sleep first, so that the watchdog can name the cause and exit.
 
-    With `sleep` as the handler, it sleeps for as many seconds as the signal's number, six. No
-    Python could safely run there. glibc's `sysv_signal` also resets the handler as it is called.
+    The signal handler is C's `sleep`, since no Python code could safely run there. Its argument is
+    the signal's number, so it sleeps for six seconds. glibc's `sysv_signal` also resets the handler
+    when it is called, which `_may_be_aborting` detects.
     """
     getattr(_LIBC, "sysv_signal", _LIBC.signal)(signal.SIGABRT, _LIBC.sleep)
 
 
 def _may_be_aborting() -> bool:
     """Whether SIGABRT's handler was reset, by an abort or by the likes of `faulthandler`."""
-    # There is room for any `struct sigaction`, whose first field is the handler.
+    # The buffer is large enough for any `struct sigaction`, whose first field is the handler.
     action = (ctypes.c_void_p * 32)()
     _LIBC.sigaction(signal.SIGABRT, None, action)
     return action[0] is None
@@ -71,12 +75,13 @@ class Watchdog:
         self._spec, self._store, self._chief = spec, store, chief
         peers = range(1, spec.size) if spec.index == 0 else [0]
         self._heard = dict.fromkeys(peers, time.monotonic())
-        # Each worker's present wait, as "KIND NUMBER", or "" while it is busy on the host.
+        # What each worker is waiting for, as "KIND NUMBER", or "" while it is busy on the host.
         self._waits, self._numbers = dict.fromkeys(range(spec.size), ""), itertools.count()
         self._interval = min(1.0, process.worker_timeout() / 20)
         self.stopped = threading.Event()
         _delay_abort()
-        # Two threads, since a call to the store blocks while the chief hangs.
+        # Sending and watching need separate threads, since a call to the store blocks if the chief
+        # hangs.
         self._threads = [threading.Thread(target=x, daemon=True) for x in (self._beat, self._watch)]
         for thread in self._threads:
             thread.start()
@@ -101,7 +106,10 @@ class Watchdog:
             self._waits[own] = before
 
     def _beat(self) -> None:
-        """Heartbeats, as counters in the chief's store. A write that succeeds is the chief's."""
+        """Sends heartbeats as counters in the chief's store or, on the chief, reads them.
+
+        A write that succeeds shows that the chief is alive.
+        """
         own, seen = self._spec.index, dict[str, str]()
         for beat in itertools.count():
             with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -127,21 +135,18 @@ class Watchdog:
         abort_ends = -math.inf
         while not self.stopped.wait(self._interval):
             if _may_be_aborting():
-                # The evidence may come at any time while the aborting thread sleeps.
+                # A lost peer may show up at any time while the aborting thread sleeps.
                 abort_ends = time.monotonic() + signal.SIGABRT
                 _delay_abort()
             if time.monotonic() < abort_ends and (loss := self._loss()):
                 exit_at_once(f"{loss}. {_RESUME}")
-            # Only the chief learns all waits. What a silent worker last said may be out of date.
+            # Only the chief knows what every worker waits for. A silent worker's last report may be
+            # out of date, so it does not count as a hang.
             before, waits = waits, dict(self._waits)
             if waits != before or not all(waits.values()) or self._silent():
                 since = time.monotonic()
             elif time.monotonic() - since > process.hang_timeout():
                 exit_at_once(self._hang(waits))
-
-    def _names(self, workers: list[int]) -> str:
-        more = f" and {len(workers) - 4} more" if len(workers) > 4 else ""
-        return ", ".join(map(self._spec.describe, workers[:4])) + more
 
     def _loss(self) -> str | None:
         """Names the peers that refuse a connection or are silent, if there are any."""
@@ -149,15 +154,15 @@ class Watchdog:
             return f"{self._spec.describe(0)} has died, or its connection is lost"
         if silent := self._silent():
             verb = "has" if len(silent) == 1 else "have"
-            return (
-                f"{self._names(list(silent))} {verb} not answered for {min(silent.values()):.0f} s"
-            )
+            names = self._spec.describe_all(list(silent))
+            return f"{names} {verb} not answered for {min(silent.values()):.0f} s"
         return None
 
     def _hang(self, waits: dict[int, str]) -> str:
         stuck = [worker for worker, wait in waits.items() if wait.startswith("step")]
+        names = self._spec.describe_all(stuck or list(waits))
         return (
             f"all workers are alive, but a step has not ended for {process.hang_timeout():.0f} s "
-            f"on {self._names(stuck or list(waits))}. Check the devices and the links between "
+            f"on {names}. Check the devices and the links between "
             f"them or, if a step takes that long, raise --worker_timeout. {_RESUME}"
         )

@@ -1,4 +1,4 @@
-"""What our meshes share: weights that exist only as slices, and a record of all traffic."""
+"""What all three meshes share: variables that exist only as slices, and a log of collectives."""
 
 import abc
 import collections
@@ -21,18 +21,18 @@ from meshformer.program.nf4 import WORD, Nf4
 LaidOutTensor = mtf.placement_mesh_impl.PlacementMeshImpl.LaidOutTensor
 Iteration = Callable[[list[LaidOut]], tuple[LaidOut, list[LaidOut]]]
 Arrays = dict[str, tf.Tensor]
-_BEYOND = 2**30
+_OUT_OF_RANGE = 2**30
 
 
 class BlockIndex(NamedTuple):
-    """Within a loop: which part of a stacked variable is meant, and whether changes to it count."""
+    """The block that a loop's iteration works on. If it is not active, writes are dropped."""
 
     position: tf.Tensor
     is_active: tf.Tensor | None = None
 
 
 class SlicedVariable(abc.ABC):
-    """Mesh TensorFlow's `LaidOutVariable`, without a master copy."""
+    """Our version of Mesh TensorFlow's `LaidOutVariable`, which needs no unsplit master copy."""
 
     def __init__(self, variable: mtf.Variable, impl: "SlicedMesh") -> None:
         self._impl, self._name, self.dtype = impl, variable.name, variable.slice_dtype
@@ -40,7 +40,7 @@ class SlicedVariable(abc.ABC):
         self.partition = partition_of(variable, impl.spec)
         self._is_stack = bool(blocks_of(variable))
         computed = impl.spec.partition(variable.shape.dims)
-        # (mesh axis, tensor axis) wherever it is split in storage only.
+        # A (mesh axis, tensor axis) pair for each split that only `storage_layout` makes.
         self.storage_cuts = [
             (impl.axis_index(stored), index)
             for index, stored in enumerate(self.partition.axes)
@@ -56,8 +56,8 @@ class SlicedVariable(abc.ABC):
     def _block(self) -> BlockIndex | None:
         return self._impl.block if self._is_stack else None
 
-    def _entry(self, new: tf.Tensor, stack: Callable[[], tf.Tensor]) -> tf.Tensor:
-        """What the block's part of a stack becomes, when `new` is assigned to it."""
+    def _unless_idle(self, new: tf.Tensor, stack: Callable[[], tf.Tensor]) -> tf.Tensor:
+        """Returns `new`, or the current block's old value if this pipeline stage is idle."""
         assert self._block
         position, is_active = self._block
         if is_active is None:
@@ -66,17 +66,17 @@ class SlicedVariable(abc.ABC):
 
     @abc.abstractmethod
     def read_all(self) -> LaidOut:
-        """The stored slices, with all the blocks of a stack."""
+        """The stored slices. For a variable of a loop, they include all of its blocks."""
 
     def read_block(self, position: tf.Tensor) -> LaidOut:
         return self._impl.slicewise(self._impl.take, self.read_all(), position)
 
     def read(self) -> LaidOut:
-        """The stored slices."""
+        """The stored slices. Inside a loop, they are those of the current block."""
         return self.read_block(self._block.position) if self._block else self.read_all()
 
     def in_place(self) -> tuple[LaidOut, tf.Tensor | int]:
-        """The array that holds the stored slices, and their index along its axis of blocks."""
+        """The array that holds the stored slices, and the current block's index in it."""
         return self.read_all(), self._block.position if self._block else 0
 
     @abc.abstractmethod
@@ -94,7 +94,7 @@ class SlicedVariable(abc.ABC):
 
     @abc.abstractmethod
     def scatter(self, indices: LaidOut, rows: LaidOut, limit: int | None) -> None:
-        """Sets rows. With `limit`, those whose last index is not from 0 up to it are skipped."""
+        """Writes rows. With a `limit`, it skips those whose last index is not in [0, limit)."""
 
     @property
     def laid_out_tensor(self) -> LaidOut:
@@ -102,14 +102,14 @@ class SlicedVariable(abc.ABC):
         return self.decoded(self.gathered(self.read()))
 
     def gathered(self, value: LaidOut) -> LaidOut:
-        """Undoes the storage layout. Quantized slices travel as they are held, end to end."""
+        """All-gathers what `storage_layout` has split. Quantized slices stay quantized."""
         for mesh_axis, axis in self.storage_cuts:
             value = self._impl.slicewise(tf.cast, value, self._gathered_dtype)
             value = self._impl.allconcat(value, mesh_axis, 0 if self._nf4 else axis)
         return value
 
     def decoded(self, value: LaidOut) -> LaidOut:
-        """The values of what has been `gathered`, which differ from it if they are quantized."""
+        """Dequantizes a result of `gathered`, if the variable is quantized."""
         if not (held := self._nf4):
             return value
         cuts = [(self._impl.shape[over].size, axis) for over, axis in reversed(self.storage_cuts)]
@@ -153,7 +153,7 @@ class ResourceVariable(SlicedVariable):
             return self._change(tf.raw_ops.AssignVariableOp, value)
 
         def assign(resource: tf.Tensor, value: tf.Tensor) -> None:
-            value = self._entry(value, lambda: self._read(resource))
+            value = self._unless_idle(value, lambda: self._read(resource))
             _update_rows(resource, tf.reshape(block.position, [1, 1]), value[None])
 
         return self._change(assign, value)
@@ -173,7 +173,7 @@ class ResourceVariable(SlicedVariable):
                 indices = in_block(indices, self._block)
             if limit is not None or self._block:
                 last = indices[:, -1]
-                own = tf.where((last >= 0) & (last < (limit or _BEYOND)))[:, 0]
+                own = tf.where((last >= 0) & (last < (limit or _OUT_OF_RANGE)))[:, 0]
                 indices, rows = tf.gather(indices, own), tf.gather(rows, own)
             _update_rows(handle, indices, rows)
 
@@ -187,13 +187,20 @@ def _update_rows(handle: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> None
 
 
 def in_block(indices: tf.Tensor, block: BlockIndex) -> tf.Tensor:
-    """[rows, axes] of a variable as indices of its stack, out of range if the block is idle."""
+    """Prepends the block's position to [rows, axes] indices, which then index the whole stack.
+
+    The indices of an idle block are put out of range, so that nothing is written.
+    """
     indices = tf.concat([tf.fill([indices.shape[0], 1], block.position), indices], 1)
-    return indices if block.is_active is None else tf.where(block.is_active, indices, _BEYOND)
+    return indices if block.is_active is None else tf.where(block.is_active, indices, _OUT_OF_RANGE)
 
 
 class SlicedMesh(mtf.MeshImpl, Capabilities):
-    """Subclasses define `slicewise`, the coordinates, and the collectives named with `_`."""
+    """The base of the meshes.
+
+    A subclass defines `slicewise`, the devices' coordinates, and the collectives `_allreduce`,
+    `_allconcat`, `_alltoall`, `_reduce_scatter` and `_receive`.
+    """
 
     LaidOutTensor = LaidOutTensor
     LaidOutVariable: type[SlicedVariable] = ResourceVariable
@@ -204,16 +211,16 @@ class SlicedMesh(mtf.MeshImpl, Capabilities):
         super().__init__(list(spec.axes.items()), list(spec.layout.items()))
         self.spec, self.target = spec, target
         self.traffic: list[Transfer] = []
-        # Seeds Mesh TensorFlow's own random operations. A step that has one sets it.
+        # The seed of Mesh TensorFlow's own random operations, if the step's feed has one.
         self.step_seed: tf.Tensor = None
         self._draws: collections.Counter[str] = collections.Counter()
         self.block: BlockIndex | None = None
-        # On a mesh whose programs are pure functions, the newest value of each array by its name.
+        # On the XLA mesh, whose programs are pure functions, this has each array's newest value.
         self.arrays: Arrays = {}
         self.gathered_dtypes: dict[mtf.Variable, tf.DType] = {}
 
     def take(self, stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-        """One entry along the first axis of a slice."""
+        """Returns the entry `index` along the first axis of a device's slice."""
         return stack[index]
 
     def axis_index(self, name: str) -> int:
@@ -222,7 +229,10 @@ class SlicedMesh(mtf.MeshImpl, Capabilities):
     def _communicate(
         self, kind: str, x: LaidOut, axes: Sequence[int], run: Callable[[LaidOut], LaidOut]
     ) -> LaidOut:
-        """Every collective passes here. Sums in half precision would lose the small terms."""
+        """Runs a collective, and records it in `traffic`.
+
+        Reductions of 16-bit floats run in float32, since they would otherwise lose the small terms.
+        """
         x = x.to_laid_out_tensor()
         dtype = x.tensor_list[0].dtype
         if math.prod(self.shape[axis].size for axis in axes) == 1:
@@ -277,7 +287,10 @@ class SlicedMesh(mtf.MeshImpl, Capabilities):
     def repeat_while(
         self, iteration: Iteration, carry: list[LaidOut], changed: list[str]
     ) -> list[LaidOut]:
-        """`goes_on, carry = iteration(carry)`, at least once. It may assign to `changed`."""
+        """Repeats `goes_on, carry = iteration(carry)` until `goes_on` is false.
+
+        The body runs at least once. It may assign to the variables that `changed` names.
+        """
 
         def state(carry: list[LaidOut]) -> tuple[list[list[tf.Tensor]], Arrays]:
             slices = [x.to_laid_out_tensor().tensor_list for x in carry]
@@ -305,11 +318,12 @@ class SlicedMesh(mtf.MeshImpl, Capabilities):
     def random(
         self, shape: mtf.Shape, tf_fn: Callable[..., tf.Tensor], kwargs: dict[str, Any]
     ) -> LaidOut:
-        """Draws the whole tensor on every device: slow, but the same on every mesh."""
+        """Draws the whole tensor on every device, which is slow but the same on every mesh."""
         stateless = {
             tf.random.uniform: tf.random.stateless_uniform,
             tf.random.normal: tf.random.stateless_normal,
         }[tf_fn]
+        # A reference model has a stream of its own, so it does not change the model's draws.
         stream = kwargs.get("stream", "model")
         self._draws[stream] += 1
         seed = [0 if self.step_seed is None else self.step_seed, self._draws[stream]]

@@ -11,7 +11,7 @@ from meshformer.program import Target
 
 
 class PlacementMesh(SlicedMesh):
-    """Mesh TensorFlow's own placement collectives, over weights that are only slices."""
+    """Uses the collectives of Mesh TensorFlow's placement mesh with our sliced variables."""
 
     def __init__(self, spec: MeshSpec, target: Target, handles: dict[str, LaidOut]) -> None:
         super().__init__(spec, target)
@@ -59,7 +59,7 @@ class PlacementMesh(SlicedMesh):
     def _exchange(
         self, x: LaidOut, mesh_axis: int, axis: int, combine: Callable[[list[tf.Tensor]], tf.Tensor]
     ) -> LaidOut:
-        """Device i of a group combines part i of every member's slice."""
+        """Gives device i of each group part i of every member's slice, to `combine`."""
         parts = self.slicewise(lambda x: tf.split(x, self.shape[mesh_axis].size, axis), x)
         received: list[Any] = [None] * self.size
         for group in mtf.processor_groups(self.shape, [mesh_axis]):

@@ -1,7 +1,7 @@
 """The SIMD mesh: one program that every device runs, with TensorFlow's collectives in between.
 
-Its devices are the logical CPU devices of one process. Each learns who it is from an argument, so
-the trace is the same size for any mesh.
+Its devices are the logical CPU devices of one process. Each device gets its own number as an
+argument, so the size of the trace does not depend on the size of the mesh.
 """
 
 import functools
@@ -18,21 +18,23 @@ from meshformer.config.mesh import MeshSpec
 from meshformer.ops.base import LaidOut
 from meshformer.program import Target
 
-# TensorFlow's all-to-all names each message by the two ranks with nothing in between. From twelve
-# devices on, (1, 11) and (11, 1) collide and the result is silently wrong.
+# TensorFlow's all-to-all names each message by joining two ranks without a separator. With twelve
+# or more devices, (1, 11) and (11, 1) get the same name, and the result is silently wrong.
 _LARGEST_CPU_ALL_TO_ALL = 11
 _MERGE_OPS = {"SUM": "Add", "MAX": "Max", "MIN": "Min"}
-# Types that some collectives refuse, and one of the same size that they all carry.
+# Some collectives refuse these types, so each is sent as another type of the same size.
 _CARRIERS = {tf.bfloat16: tf.float16, tf.uint32: tf.int32}
-# TensorFlow matches the devices' calls of a collective by two keys. It aborts if a group key is
-# used again for other devices, or an instance key for another shape, so all programs of a process
-# count together. They start far from the keys of tf.distribute, which may share the process.
+# TensorFlow matches the devices' calls of a collective by a group key and an instance key. It
+# aborts if a group key is reused for other devices, or an instance key for another shape, so all
+# programs of a process draw their keys from the same counters. These start far above the keys of
+# tf.distribute, which may be in use in the same process.
 _FIRST_KEY = 2**24
 _instance_keys = itertools.count(_FIRST_KEY)
 _group_keys: dict[Hashable, range] = {}
 
 
-def _carried(move: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+def _in_supported_dtype(move: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    """Applies the collective `move` to `x`, converting it to a supported type and back."""
     if x.dtype == tf.bool:
         return tf.cast(move(tf.cast(x, tf.int32)), tf.bool)
     if x.dtype in _CARRIERS:
@@ -45,7 +47,7 @@ def _powers_of_two_below(count: int) -> list[int]:
 
 
 def _stack_parts(x: tf.Tensor, count: int, axis: int) -> tf.Tensor:
-    """The `count` parts of `x` along `axis`, on a new first axis."""
+    """Splits `x` into `count` parts along `axis`, and stacks them on a new first axis."""
     shape = x.shape.as_list()
     shape[axis] //= count
     if math.prod(shape[:axis]) == 1:
@@ -90,13 +92,20 @@ class SimdMesh(SingleProgramMesh):
         return tf.raw_ops.InplaceAdd(x=sums, i=index[None][:rows], v=y[None][:rows])
 
     def _first_key(self, *how: Hashable) -> int:
-        """The first of one group key for each device. Meshes that group alike share their keys."""
+        """Reserves one group key for each device, and returns the first.
+
+        Meshes of the same shape that group their devices in the same way get the same keys.
+        """
         free = _FIRST_KEY + sum(map(len, _group_keys.values()))
         grouping = tuple(self.spec.axes.values()), *how
         return _group_keys.setdefault(grouping, range(free, free + self.size)).start
 
     def _make_group(self, graph: tf.Graph, *axes: int) -> dict[str, Any]:
-        """Keyed by its first device. `graph` is for the cache: a loop's body needs its own key."""
+        """The size and key of this device's group along `axes`. The key is its first device's.
+
+        `graph` only separates the cached results, since a loop's body needs a key tensor of its
+        own.
+        """
         leader = self._device - sum(self._coordinates[axis] * self._strides[axis] for axis in axes)
         return {
             "group_size": math.prod(self.shape[axis].size for axis in axes),
@@ -126,34 +135,34 @@ class SimdMesh(SingleProgramMesh):
         def gather(x: tf.Tensor) -> tf.Tensor:
             return self._collective(tf.raw_ops.CollectiveGatherV2, x, [mesh_axis])
 
-        parts = _carried(gather, tf.expand_dims(x, 0))
+        parts = _in_supported_dtype(gather, tf.expand_dims(x, 0))
         parts.set_shape([self.shape[mesh_axis].size, *x.shape])
         return parts
 
     def _allconcat(self, x: LaidOut, mesh_axis: int, axis: int) -> LaidOut:
         return self.slicewise(lambda x: _join_parts(self._gathered(x, mesh_axis), axis), x)
 
-    def _goes_by_pairs(self, mesh_axis: int) -> bool:
+    def _needs_pairwise(self, mesh_axis: int) -> bool:
         return self.shape[mesh_axis].size > _LARGEST_CPU_ALL_TO_ALL
 
-    def _from_own_on(self, parts: tf.Tensor, mesh_axis: int, direction: int = 1) -> tf.Tensor:
-        """One part for each device, reordered to go round the ring from this one."""
+    def _in_ring_order(self, parts: tf.Tensor, mesh_axis: int, direction: int = 1) -> tf.Tensor:
+        """Reorders one part for each device, to go round the ring starting at this device."""
         places = self._coordinates[mesh_axis] + direction * tf.range(parts.shape[0])
         return tf.gather(parts, places % parts.shape[0])
 
     def _exchanged_by_pairs(self, parts: tf.Tensor, mesh_axis: int) -> tf.Tensor:
-        """Bruck's all-to-all: a part travels by the powers of two that add up to its distance."""
-        parts, distances = self._from_own_on(parts, mesh_axis), np.arange(parts.shape[0])
+        """Bruck's all-to-all, in which a part makes one hop for each set bit of its distance."""
+        parts, distances = self._in_ring_order(parts, mesh_axis), np.arange(parts.shape[0])
         for step in _powers_of_two_below(len(distances)):
             moves = distances & step > 0
             received = self._rotated(tf.gather(parts, distances[moves]), mesh_axis, step)
             places = np.where(moves, len(distances) + moves.cumsum() - 1, distances)
             parts = tf.gather(tf.concat([parts, received], 0), places)
-        return self._from_own_on(parts, mesh_axis, -1)
+        return self._in_ring_order(parts, mesh_axis, -1)
 
     def _summed_by_pairs(self, parts: tf.Tensor, mesh_axis: int) -> tf.Tensor:
-        """A reduce-scatter in which each device passes on the farther half of what it has left."""
-        parts = self._from_own_on(parts, mesh_axis)
+        """A reduce-scatter in which each step passes on the farther half of the parts left."""
+        parts = self._in_ring_order(parts, mesh_axis)
         for step in reversed(_powers_of_two_below(parts.shape[0])):
             received = self._rotated(parts[step:], mesh_axis, step)
             count = received.shape[0]
@@ -161,12 +170,14 @@ class SimdMesh(SingleProgramMesh):
         return parts[0]
 
     def _exchanged(self, x: tf.Tensor, mesh_axis: int, axis: int) -> tf.Tensor:
-        """From each device of the group, the part of its `x` that is meant for this one."""
+        """An all-to-all. Returns this device's part of every group member's `x`, stacked."""
         parts = _stack_parts(x, self.shape[mesh_axis].size, axis)
-        if self._goes_by_pairs(mesh_axis):
-            return _carried(lambda parts: self._exchanged_by_pairs(parts, mesh_axis), parts)
+        if self._needs_pairwise(mesh_axis):
+            return _in_supported_dtype(
+                lambda parts: self._exchanged_by_pairs(parts, mesh_axis), parts
+            )
         op = tf.raw_ops.CollectiveAllToAllV2
-        return _carried(lambda parts: self._collective(op, parts, [mesh_axis]), parts)
+        return _in_supported_dtype(lambda parts: self._collective(op, parts, [mesh_axis]), parts)
 
     def _alltoall(self, x: LaidOut, mesh_axis: int, split_axis: int, concat_axis: int) -> LaidOut:
         return self.slicewise(
@@ -175,7 +186,7 @@ class SimdMesh(SingleProgramMesh):
 
     def _reduce_scatter(self, x: LaidOut, mesh_axis: int, split_axis: int) -> LaidOut:
         def reduce_scatter(x: tf.Tensor) -> tf.Tensor:
-            if not self._goes_by_pairs(mesh_axis):
+            if not self._needs_pairwise(mesh_axis):
                 return tf.reduce_sum(self._exchanged(x, mesh_axis, split_axis), 0)
             parts = _stack_parts(x, self.shape[mesh_axis].size, split_axis)
             return self._summed_by_pairs(parts, mesh_axis)
@@ -188,14 +199,17 @@ class SimdMesh(SingleProgramMesh):
 
         def receive(x: tf.Tensor) -> tf.Tensor:
             if len(steps) == 1 and 0 not in steps:
-                x = _carried(lambda x: self._rotated(x, mesh_axis, *steps), x)
+                x = _in_supported_dtype(lambda x: self._rotated(x, mesh_axis, *steps), x)
                 return self._unless_sourceless(x, mesh_axis, sources)
             return self._from_source(self._gathered(x, mesh_axis), mesh_axis, sources)
 
         return self.slicewise(receive, x)
 
     def _rotated(self, x: tf.Tensor, mesh_axis: int, step: int) -> tf.Tensor:
-        """Each device broadcasts to one other, `step` further on. A pair is known by its sender."""
+        """Sends `x` to the device `step` places on in the ring, and returns what arrives.
+
+        Each transfer is a broadcast within a group of two, which has the sender's key.
+        """
         own, first = self._coordinates[mesh_axis], self._first_key(mesh_axis, step)
         behind = (own - step) % self.shape[mesh_axis].size - own
         to_key = first + self._device

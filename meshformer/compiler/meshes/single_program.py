@@ -18,7 +18,7 @@ Stack: TypeAlias = tf.Tensor | tf.TensorArray
 
 @dataclass(frozen=True)
 class Addend:
-    """What an iteration adds to a sum or, with an `index`, to one of `count` stacked sums."""
+    """A term that an iteration adds to a sum or, with an `index`, to one of `count` sums."""
 
     value: LaidOut
     index: tf.Tensor | None = None
@@ -26,22 +26,26 @@ class Addend:
 
 
 def own(x: LaidOut) -> tf.Tensor:
+    """The slice of `x` on the device that runs the program, after any deferred all-reduce."""
     return x.to_laid_out_tensor().tensor_list[0]
 
 
 def flat(nest: Any) -> list[tf.Tensor]:
+    """Flattens a nest of laid-out tensors into a list of this device's slices."""
     return [own(x) for x in tf.nest.flatten(nest) if x is not None]
 
 
 def packed(like: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """The inverse of `flat`: puts `tensors` into the structure of `like`."""
     given = iter(tensors)
     return tf.nest.map_structure(lambda x: x and LaidOutTensor([next(given)]), like)
 
 
 class Ticks(NamedTuple):
-    """Groups a loop's iterations by `length`. After each tick, `carry = between(tick, carry)`.
+    """Groups a loop's iterations into a pipeline's ticks, of `length` iterations each.
 
-    In `idle` of the ticks, the iterations make their block inactive, and add nothing to the sums.
+    After each tick, the loop runs `carry = between(tick, carry)`. `idle` is the number of ticks in
+    which the iterations mark their block as inactive, and so add nothing to the sums.
     """
 
     length: int
@@ -50,7 +54,7 @@ class Ticks(NamedTuple):
 
 
 class SingleProgramMesh(SlicedMesh):
-    """All of a SIMD mesh but its collectives and its variables."""
+    """A mesh whose devices all run one program. Subclasses add collectives and variables."""
 
     def __init__(self, spec: MeshSpec, target: Target, device: tf.Tensor) -> None:
         super().__init__(spec, target)
@@ -86,24 +90,25 @@ class SingleProgramMesh(SlicedMesh):
     def _from_source(
         self, parts: tf.Tensor, mesh_axis: int, sources: list[int | None]
     ) -> tf.Tensor:
-        """Of the `parts` of all devices along an axis, that of this one's source."""
+        """Picks the part of this device's source from the `parts` of all devices on an axis."""
         x = parts[tf.gather([source or 0 for source in sources], self._coordinates[mesh_axis])]
         return self._unless_sourceless(x, mesh_axis, sources)
 
     def _unless_sourceless(
         self, x: tf.Tensor, mesh_axis: int, sources: list[int | None]
     ) -> tf.Tensor:
+        """Returns `x`, or zeros on a device whose source is None."""
         if None not in sources:
             return x
         has_none = tf.gather([source is None for source in sources], self._coordinates[mesh_axis])
         return tf.where(has_none, tf.zeros_like(x), x)
 
     def put(self, stack: Stack, index: tf.Tensor, x: tf.Tensor) -> Stack:
-        """The stack with `x` as one entry."""
+        """Returns the stack with its entry `index` replaced by `x`."""
         raise NotImplementedError
 
     def _stack(self, count: int, like: tf.Tensor) -> Stack:
-        """One that a loop can `put` an entry into without copying the rest."""
+        """Makes a stack into which a loop can `put` an entry without copying the others."""
         return tf.zeros([count, *like.shape], like.dtype)
 
     def _sums(self, count: int, like: tf.Tensor) -> tf.Tensor:
@@ -112,7 +117,7 @@ class SingleProgramMesh(SlicedMesh):
     def _added(
         self, sums: tf.Tensor, index: tf.Tensor, y: tf.Tensor, counts: tf.Tensor | None
     ) -> tf.Tensor:
-        # Not a product with zero: what an idle iteration computes need not be finite.
+        # An idle iteration may compute NaN, so multiplying its term by zero would not remove it.
         before = self.take(sums, index)
         return self.put(
             sums, index, before + y if counts is None else tf.where(counts, before + y, before)
@@ -127,11 +132,11 @@ class SingleProgramMesh(SlicedMesh):
         reverse: bool = False,
         ticks: Ticks | None = None,
     ) -> tuple[Any, Any, list[LaidOut]]:
-        """A loop of `carry, x, terms = iteration(index, carry)`, which is traced once.
+        """Runs `carry, x, terms = iteration(index, carry)` `count` times, and traces it once.
 
-        Gives the last `carry`, the stacked `x` for `take`, and the sums of the terms. The first two
-        may be nests of laid-out tensors. If `over_blocks`, a variable in the body is that of the
-        block `index`, unless the body sets `block` itself.
+        Returns the last `carry`, every iteration's `x` as a stack for `take`, and the sums of the
+        terms. `carry` and `x` may be nests of laid-out tensors. With `over_blocks`, a variable in
+        the body refers to block `index`, unless the body sets `self.block` itself.
         """
         stacks = {name: self.arrays[name] for name in self._stacked if over_blocks}
         outer_block, nests = self.block, list[Any]()
@@ -140,7 +145,7 @@ class SingleProgramMesh(SlicedMesh):
             self.arrays.update(before)
             self.block = BlockIndex(index) if over_blocks else outer_block
             nests[:] = after, x, terms = iteration(index, packed(carry, given))
-            # A pending all-reduce is taken once, of the sum.
+            # A deferred all-reduce runs once on the sum, instead of on every term.
             addends = flat([unreduced(y.value)[0] for y in terms])
             counts = [self.block.is_active] if self.block and ticks else []
             places = [tf.constant(0) if y.index is None else y.index for y in terms]
@@ -164,7 +169,7 @@ class SingleProgramMesh(SlicedMesh):
 
         def one_tick(tick: tf.Tensor, *state: Any) -> Any:
             assert ticks
-            given, *rest = _counted(
+            given, *rest = _for_loop(
                 ticks.length, lambda i, *xs: one_iteration(tick * ticks.length + i, *xs), state
             )
             with self._repeating(count // ticks.length):
@@ -175,15 +180,16 @@ class SingleProgramMesh(SlicedMesh):
         sums = [self._sums(term.count, y) for term, y in zip(terms, ys, strict=True)]
         start = first, [self._stack(count, x) for x in xs], sums, {n: stacks[n] for n in written}
         last, xs, sums, changed = (
-            _counted(count // ticks.length, one_tick, start, ticks.idle)
+            _for_loop(count // ticks.length, one_tick, start, ticks.idle)
             if ticks
-            else _counted(count, one_iteration, start)
+            else _for_loop(count, one_iteration, start)
         )
         self.arrays.update(stacks | changed)
         return packed(carry, last), packed(nests[1], xs), list(map(self._total, terms, sums))
 
     @contextlib.contextmanager
     def _repeating(self, count: int) -> Iterator[None]:
+        """Records each collective that is traced in this context `count` times in `traffic`."""
         before, self.traffic = self.traffic, []
         yield
         self.traffic = before + count * self.traffic
@@ -193,8 +199,8 @@ class SingleProgramMesh(SlicedMesh):
         return Devices(self).pending(total, unreduced(term.value)[1])
 
 
-def _counted(count: int, body: Callable[..., Any], state: Sequence[Any], idle: int = 0) -> Any:
-    """`state = body(step, *state)`, `count` times."""
+def _for_loop(count: int, body: Callable[..., Any], state: Sequence[Any], idle: int = 0) -> Any:
+    """Runs `state = body(step, *state)` `count` times. FLOP counts leave out `idle` of them."""
     end, *state = tf.while_loop(
         lambda step, *_: step < count,
         lambda step, *state: (step + 1, *body(step, *state)),

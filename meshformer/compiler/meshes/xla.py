@@ -22,7 +22,7 @@ def _corner(stack: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
 
 
 class _ArrayVariable(SlicedVariable):
-    """One of the mesh's `arrays`, which each change replaces with a new value."""
+    """A variable that is one of the mesh's `arrays`. Each change replaces it with a new value."""
 
     def read_all(self) -> LaidOut:
         return LaidOutTensor([self._impl.arrays[self._name]])
@@ -30,11 +30,11 @@ class _ArrayVariable(SlicedVariable):
     def assign(self, value: LaidOut) -> None:
         old, new = own(self.read_all()), tf.cast(own(value), self.dtype)
         if block := self._block:
-            new = self._impl.put(old, block.position, self._entry(new, lambda: old))
+            new = self._impl.put(old, block.position, self._unless_idle(new, lambda: old))
         self._impl.arrays[self._name] = new
 
     def scatter(self, indices: LaidOut, rows: LaidOut, limit: int | None) -> None:
-        # XLA drops what is out of range.
+        # `limit` needs no check, since XLA drops updates whose indices are out of range.
         places = in_block(own(indices), self._block) if self._block else own(indices)
         old = own(self.read_all())
         self._impl.arrays[self._name] = tf.tensor_scatter_nd_update(old, places, own(rows))
@@ -57,29 +57,29 @@ class XlaMesh(SingleProgramMesh):
         return tf2xla().dynamic_update_slice(stack, tf.expand_dims(x, 0), _corner(stack, index))
 
     def repeat(self, count: int, iteration: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
-        """More than two iterations become a loop, so that XLA compiles the body only once."""
+        """Makes a loop of more than two iterations, so that XLA compiles the body only once."""
         if count <= 2:
             return super().repeat(count, iteration, carry)
         return self.scan(count, lambda *xs: (iteration(*xs), (), ()), carry)[0]
 
     def barrier(self, xs: Sequence[LaidOut], variables: Sequence[str] = ()) -> list[LaidOut]:
-        """What is computed from the results, or from those variables, waits for all of `xs`."""
+        """Returns `xs`, such that no use of them or of `variables` starts before all exist."""
         passed = after_all(*map(own, xs), *(self.arrays[name] for name in variables))
         self.arrays.update(zip(variables, passed[len(xs) :], strict=True))
         return [LaidOutTensor([x]) for x in passed[: len(xs)]]
 
     def import_tf_tensor(self, x: mtf.Tensor, tf_x: tf.Tensor) -> LaidOut:
-        # Rotary tables and masks would be folded into constants, at the length of a whole row.
+        # Without a barrier, rotary tables and masks would be folded into huge constants.
         return self.barrier([super().import_tf_tensor(x, tf_x)])[0]
 
     def _in_order(self, results: Any) -> Any:
-        """XLA chooses the order of the ops itself."""
+        """Returns the results unchanged, since XLA chooses the order of the ops itself."""
         return results
 
     def custom_call(
         self, kind: str, operands: list[tf.Tensor], results: list[tf.TensorSpec], **settings: Any
     ) -> list[tf.Tensor]:
-        # In hexadecimal, which no printer of StableHLO escapes.
+        # The settings are in hexadecimal, so that no printer of StableHLO has to escape them.
         config = json.dumps(settings).encode().hex()
         return tf2xla().custom_call_v2(
             CUSTOM_CALL_PREFIX + kind, operands, results, backend_config=config
@@ -88,7 +88,7 @@ class XlaMesh(SingleProgramMesh):
     def _collective(
         self, kind: str, x: LaidOut, scales: dict[int, float], **settings: Any
     ) -> LaidOut:
-        """`scales` say by how much the result's axes are longer than those of `x`."""
+        """Emits a collective's custom call. `scales` has the factor by which each axis grows."""
         given = own(x)
         shape = [round(size * scales.get(axis, 1)) for axis, size in enumerate(given.shape)]
         result = tf.TensorSpec(shape, given.dtype)

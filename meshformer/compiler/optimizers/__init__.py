@@ -1,1 +1,1 @@
-"""From gradients to new weights."""
+"""The optimizers' update rules, and the operations that prepare gradients for them."""

@@ -24,7 +24,7 @@ def _squares(x: tf.Tensor, *factors: tf.Tensor) -> tf.Tensor:
 
 
 def _sum_of_squares(on: Devices, p: Parameter, axes: Sequence[int], *xs: LaidOut) -> LaidOut:
-    """Sums the squared product of `xs` along `axes`. The first is split as the weight is stored."""
+    """Sums the squared product of `xs` along `axes`. `xs[0]` is split like the stored weight."""
     return sums.reduce_map(on, _squares, xs, axes, storage_axes(on, p.weight, axes))
 
 
@@ -59,15 +59,18 @@ def _inverse_root(x: tf.Tensor) -> tf.Tensor:
 
 
 class Adafactor(Optimizer):
-    """Shazeer and Stern (2018), as Mesh TensorFlow has it. It works in stages over all weights,
-    so that the few numbers that each stage sums across devices travel together."""
+    """Adafactor (Shazeer and Stern, 2018), as Mesh TensorFlow implements it.
+
+    Each phase handles all weights before the next begins, so that the phase's many small sums
+    across devices share their all-reduces.
+    """
 
     takes_stacks = False
     MIN_FACTORED_SIZE = 128
     MIN_PARAMETER_SCALE = 1e-3
 
     def _factored_axes(self, dims: list[mtf.Dimension]) -> tuple[int, int] | None:
-        """The longest axis and the next longest."""
+        """The longest and second longest axes, or None if the second moment is not factored."""
         axes = sorted(range(len(dims)), key=lambda axis: -dims[axis].size)
         wanted = self.config.optimizer_adafactor_factored and len(dims) > 1
         return (
@@ -108,7 +111,7 @@ class Adafactor(Optimizer):
     def _factors(
         self, on: Devices, parameters: list[Parameter], decay: LaidOut
     ) -> list[list[LaidOut]]:
-        """Updates the second moments, and gives what to multiply each gradient by."""
+        """Updates the second moments, and returns the factors to multiply each gradient by."""
 
         def updated(slot: SlicedVariable, squares: LaidOut, count: int) -> LaidOut:
             moment = on.map(_moment, slot.read(), squares, count, decay)

@@ -1,4 +1,4 @@
-"""From each weight's gradient to the slices that its optimizer works on."""
+"""Sums gradients over devices and microbatches, and computes their global norm."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from meshformer.program.exact import ON_GRID, grid_bits
 
 
 def _buckets(sizes: dict[int, int], limit: int) -> Iterator[list[int]]:
+    """Groups indices into buckets of at most `limit` bytes. A larger tensor goes alone."""
     bucket: list[int] = []
     filled = 0
     for index, size in sizes.items():
@@ -56,17 +57,18 @@ def summed_together(on: Devices, values: Sequence[LaidOut]) -> list[LaidOut]:
 def storage_axes(
     on: Devices, variable: SlicedVariable, dims: Sequence[int] | None = None
 ) -> list[int]:
-    """The mesh axes that split a stored variable, or some of its tensor axes."""
+    """The mesh axes that split a stored variable or, if given, its tensor axes `dims`."""
     axes = variable.partition.axes
     chosen = axes if dims is None else [axes[dim] for dim in dims]
     return sorted(on.impl.axis_index(axis) for axis in chosen if axis)
 
 
 def _exact_squares(on: Devices, grads: list[LaidOut], splits: list[list[int]]) -> LaidOut:
-    """The sum of the squares of all gradients, each of which is split along its mesh axes.
+    """The exact sum of the squares of all gradients. `splits` has each one's mesh axes.
 
-    All share one grid, so it does not matter which of them a loop has stacked. A billion terms
-    would leave that grid 23 bits, so what it rounds off is summed too, on a finer one.
+    All gradients are rounded to one grid, so it does not matter which of them a loop has stacked.
+    With a billion terms that grid would keep only 23 bits, so the rounding errors are summed too,
+    on a finer grid.
     """
     axes = sorted({axis for split in splits for axis in split})
     sizes = (sums.term_count(on, x.slice_shape, own) for x, own in zip(grads, splits, strict=True))
@@ -92,7 +94,7 @@ def _exact_squares(on: Devices, grads: list[LaidOut], splits: list[list[int]]) -
 
 
 def global_norm(on: Devices, grads: list[LaidOut], weights: list[SlicedVariable]) -> LaidOut:
-    """A weight that several devices hold counts once."""
+    """The L2 norm of all gradients together. A replicated weight counts only once."""
     splits = [[on.impl.axis_index(axis) for axis in weight.partition.cut_by] for weight in weights]
     axes = sorted({axis for split in splits for axis in split})
     copies = [math.prod(on.impl.shape[a].size for a in axes if a not in split) for split in splits]
@@ -108,10 +110,10 @@ def global_norm(on: Devices, grads: list[LaidOut], weights: list[SlicedVariable]
 
 
 class Collect(Op):
-    """Cuts a gradient down to its weight's stored slices, and adds up microbatches.
+    """Reduces a gradient to the slices that its weight is stored in, and sums microbatches.
 
-    All-reduces over the other mesh axes are deferred until the `last` microbatch. The output has
-    the stored slice shape, so only `Update` can read it.
+    All-reduces over the mesh axes that do not split the weight are deferred until the `last`
+    microbatch. The output has the shape of the stored slices, so only `Update` can read it.
     """
 
     runs_early = True
@@ -123,7 +125,10 @@ class Collect(Op):
         self._weight, self._total = weight, total
 
     def zeros_to_reduce(self, on: Devices, tokens: Dims) -> LaidOut | None:
-        """Zeros of the output's slice shape, if the split of `tokens` leaves it an all-reduce."""
+        """Zeros in the shape of the output's slices, or None if it needs no all-reduce.
+
+        It needs one if a mesh axis splits the dimensions `tokens` but not the stored weight.
+        """
         variable = on.variable(self._weight)
         axes = set(on.axes(tokens)) - set(storage_axes(on, variable))
         return on.map(tf.zeros, variable.partition.slice_shape) if axes else None

@@ -12,7 +12,8 @@ from meshformer.ops.base import Devices, LaidOut, to_float32
 from meshformer.ops.fusion import fused
 from meshformer.ops.variables import matrix_of
 
-# The quintic of Jordan et al. (2024), which takes singular values to about 1 in few steps.
+# The quintic polynomial of Jordan et al. (2024), which takes singular values to about 1 in a few
+# steps.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _LEAST_NORM = 1e-7
 
@@ -32,12 +33,12 @@ def _change(
 
 @fused
 def _weighted_sum(a: float, x: tf.Tensor, b: float, y: tf.Tensor) -> tf.Tensor:
-    """In float32, since bfloat16 would round the coefficients."""
+    """Computes `a * x + b * y` in float32, since bfloat16 would round the coefficients."""
     return tf.cast(a * to_float32(x) + b * to_float32(y), x.dtype)
 
 
 def _orthogonalized(x: tf.Tensor, steps: int) -> tf.Tensor:
-    """Newton-Schulz steps on [matrices, rows, columns], with no more rows than columns."""
+    """Runs Newton-Schulz steps on [matrices, rows, columns], where rows <= columns."""
     norm = tf.sqrt(tf.reduce_sum(tf.square(to_float32(x)), [1, 2], keepdims=True))
     x = tf.cast(to_float32(x) / tf.maximum(norm, _LEAST_NORM), x.dtype)
     for _ in range(steps):
@@ -48,25 +49,25 @@ def _orthogonalized(x: tf.Tensor, steps: int) -> tf.Tensor:
 
 
 class _Sharding(NamedTuple):
-    """A device's part of a matrix. Matrices that agree in it go through the same collectives."""
+    """How a matrix is split over the mesh. Matrices with equal shardings share collectives."""
 
     rows: int
     columns: int
-    # (mesh axis, 1 for rows or 2 for columns) wherever the matrix is split.
+    # Each split of the matrix, as its mesh axis and 1 for the rows or 2 for the columns.
     cuts: tuple[tuple[int, int], ...]
     # The mesh axes along which devices hold the same part.
     copies: tuple[int, ...]
 
 
 class _Matrices:
-    """A weight's slices as [matrices, rows, columns], and back."""
+    """Reshapes a weight's slices to [matrices, rows, columns], and back."""
 
     def __init__(self, on: Devices, parameter: Parameter) -> None:
         dims, shape = parameter.variable.shape.dims, parameter.grad.slice_shape
         sides = sorted(matrix_of(parameter.variable), key=lambda side: mtf.Shape(side).size)
         self.longer_side = mtf.Shape(sides[1]).size
         indices = [[dims.index(dim) for dim in side] for side in sides]
-        # The blocks of a loop lead the variable's own axes.
+        # In a loop, an axis for the blocks comes before the variable's own axes.
         rows, columns = ([i + len(shape) - len(dims) for i in side] for side in indices)
         self._order = [i for i in range(len(shape)) if i not in rows + columns] + rows + columns
         self._shape = [shape[i] for i in self._order]
@@ -92,11 +93,12 @@ class _Matrices:
         return tf.transpose(tf.reshape(x, self._shape), inverse)
 
 
-def _shared_out(on: Devices, x: LaidOut, sharding: _Sharding, steps: int) -> LaidOut:
-    """Orthogonalises each matrix whole, on one device, so that no result depends on the mesh.
+def _orthogonalized_on_mesh(on: Devices, x: LaidOut, sharding: _Sharding, steps: int) -> LaidOut:
+    """Orthogonalises each matrix whole on one device, so that no result depends on the mesh.
 
-    All-to-alls turn shards of all matrices into a few whole ones, and replicas divide the work.
-    Joining parts may reorder rows or columns, which orthogonalising commutes with.
+    All-to-alls turn each device's shards of all matrices into a few whole matrices, and replicas
+    divide the work between them. Joining the shards may permute rows or columns. That is harmless,
+    because orthogonalising commutes with such permutations.
     """
     count, sizes = x.slice_shape[0], on.impl.shape.to_integer_list
     workers, helping = math.prod(sizes[axis] for axis, _ in sharding.cuts), []
@@ -118,9 +120,10 @@ def _shared_out(on: Devices, x: LaidOut, sharding: _Sharding, steps: int) -> Lai
 
 
 class Muon(AdamW):
-    """Muon for the blocks' matrices, and AdamW for the rest.
+    """Uses Muon for the matrices of a stack's layers, and AdamW for all other weights.
 
-    Updates are scaled to AdamW's size (Liu et al., 2025), so one rate and one decay serve both.
+    Muon's updates are scaled to the size of AdamW's (Liu et al., 2025), so one learning rate and
+    one weight decay serve both.
     """
 
     def __init__(self, config: OptimizerConfig, precision: PrecisionConfig) -> None:
@@ -156,7 +159,7 @@ class Muon(AdamW):
             slot.assign(momentum)
             parts.append(on.map(matrices.flattened, update, dtype))
         stack = on.map(lambda *xs: tf.concat(xs, 0), *parts)
-        stack = _shared_out(on, stack, sharding, self.config.optimizer_muon_ns_steps)
+        stack = _orthogonalized_on_mesh(on, stack, sharding, self.config.optimizer_muon_ns_steps)
         counts = [matrices.count for _, matrices in group]
         updates = on.map(lambda x: tuple(tf.split(x, counts)), stack)
         rates = scalars["muon_rate"], scalars["shrink_rate"]

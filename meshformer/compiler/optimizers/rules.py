@@ -1,4 +1,7 @@
-"""Update rules, on each device's stored slices. `program.scalars` has their half on the host."""
+"""The update rules of SGD, Adam and AdamW, which work on each device's stored slices.
+
+`program.scalars` computes their learning rates and decay rates on the host.
+"""
 
 from dataclasses import dataclass
 
@@ -20,7 +23,7 @@ class Parameter:
 
 
 class Optimizer:
-    """Plain gradient descent, and the base of the others."""
+    """Plain gradient descent, and the base class of the other optimizers."""
 
     # Whether `apply` takes the weights of a loop's blocks at once, stacked on a first axis.
     takes_stacks = True
@@ -29,7 +32,7 @@ class Optimizer:
         self.config = config
 
     def slots(self, weight: mtf.Variable) -> dict[str, list[mtf.Dimension]]:
-        """The state that a weight needs."""
+        """The name and dimensions of each tensor of optimizer state that a weight needs."""
         return {}
 
     def apply(self, on: Devices, parameters: list[Parameter], scalars: Scalars) -> None:
@@ -46,7 +49,7 @@ class Adam(Optimizer):
             names = "var", "m", "v", "grad", "lr", "beta1", "beta2", "epsilon"
             return tf.raw_ops.ResourceApplyAdam(
                 **dict(zip(names, arguments, strict=True)),
-                # The rate already holds the bias correction.
+                # The learning rate already includes the bias correction.
                 beta1_power=0.0,
                 beta2_power=0.0,
             )
@@ -58,11 +61,11 @@ class Adam(Optimizer):
             if handles := [x.handles for x in state if isinstance(x, ResourceVariable)]:
                 on.map(in_place, *handles, p.grad, *settings)
             else:
-                values = on.map(self._moved, *(x.read() for x in state), p.grad, *settings)
+                values = on.map(self._updated, *(x.read() for x in state), p.grad, *settings)
                 for variable, value in zip(state, values, strict=True):
                     variable.assign(value)
 
-    def _moved(self, *arguments: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def _updated(self, *arguments: tf.Tensor) -> tuple[tf.Tensor, ...]:
         weight, m, v, grad, rate, m_decay, v_decay, epsilon = arguments
         m += (grad - m) * (1 - m_decay)
         v += (tf.square(grad) - v) * (1 - v_decay)

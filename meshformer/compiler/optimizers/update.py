@@ -1,4 +1,4 @@
-"""The end of a training step: sum, scale and clip the gradients, and change the weights."""
+"""The end of a training step: it sums, scales and clips the gradients, and updates the weights."""
 
 import collections
 import dataclasses
@@ -39,8 +39,10 @@ def _towards(average: tf.Tensor, weight: tf.Tensor, rate: tf.Tensor) -> tf.Tenso
 
 
 class Update(Op):
-    """`factor`, if any, scales all gradients first. The outputs are their global norm, and
-    whether the update was applied: no device does so unless told to `proceed` with a finite norm.
+    """Applies the optimizer to all weights, after scaling the gradients by `factor` if given.
+
+    The outputs are the gradients' global norm, and whether the update was applied. It is applied
+    only if `proceed` is positive and the norm is finite.
     """
 
     def __init__(
@@ -81,8 +83,9 @@ class Update(Op):
             factor = on.map(lambda by, norm: by * limit / tf.maximum(norm, limit), factor, norm)
         finite = on.map(lambda x, proceed: tf.math.is_finite(x) & (proceed > 0), norm, proceed)
         grads = [on.map(_scaled_or_zero, grad, factor, finite) for grad in grads]
+        # With rates of 0 and decays of 1, a skipped update changes nothing and needs no branch.
         scalars = {
-            name: on.map(tf.where, finite, value, float(not name.endswith("rate")))
+            name: on.map(tf.where, finite, value, 0.0 if name.endswith("rate") else 1.0)
             for name, value in scalars.items()
         }
 
@@ -110,6 +113,8 @@ class Update(Op):
 def _block_by_block(
     on: Devices, blocks: Blocks, stacks: list[Parameter], apply: Callable[[list[Parameter]], None]
 ) -> None:
+    """Applies the optimizer to a loop's stacked weights one block at a time, in a loop."""
+
     def iteration(index: tf.Tensor, _: tuple[()]) -> tuple[tuple[()], ...]:
         grads = [block_of(on.impl, Stacked(p.grad), index) for p in stacks]
         apply([dataclasses.replace(p, grad=grad) for p, grad in zip(stacks, grads, strict=True)])

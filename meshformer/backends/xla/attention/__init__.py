@@ -1,1 +1,1 @@
-"""Fused attention kernels: which one serves a block, and how it runs that block."""
+"""The fused attention kernels, and the choice between them."""

@@ -1,4 +1,4 @@
-"""Chooses the fastest kernel that does a block exactly, and says once what it chose."""
+"""Chooses the fastest kernel that supports an attention block, and logs each choice once."""
 
 import logging
 from typing import NamedTuple
@@ -16,20 +16,23 @@ log = logging.getLogger(__name__)
 
 
 class KernelChoice(NamedTuple):
-    """`block` is as the kernel sees it."""
+    """A chosen kernel and the block to pass to it, without `segments` if no row is packed."""
 
     kernel: Kernel
     block: Block
 
 
 class Chooser:
-    """Without a `device`, as for a topology, kernels are chosen without a trial."""
+    """Chooses attention kernels, and tests each one on `device` first.
+
+    Without a device, as when compiling for a topology, the kernels are not tested.
+    """
 
     def __init__(
         self, platform: str, device: jax.Device | None = None, deterministic: bool = False
     ) -> None:
         self._platform, self._device, self._deterministic = platform, device, deterministic
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
 
     def _candidates(self, block: Block, segments: int | None) -> list[Kernel]:
         if block.kernel == "splash":
@@ -43,7 +46,10 @@ class Chooser:
         return [CudnnByOffsets(CudnnByOffsets.tiers_for(segments), is_mocked=mocked), with_mask]
 
     def __call__(self, block: Block, segments: int | None) -> KernelChoice | None:
-        """`segments` is the batch's `count_segments`. None stands for our own attention."""
+        """Returns the kernel for a block, or None if it must use the unfused attention.
+
+        `segments` is the result of `count_segments` for the batch.
+        """
         segments = segments if block.counted else None
         if segments == 1:
             block = block._replace(segments=False)
@@ -53,11 +59,13 @@ class Chooser:
                 reason = f"{kernel} does not do {refusal}"
             elif failure := self._failure(kernel, block):
                 reason = f"{kernel} failed its trial"
-                self._say(f"{kernel} is left out, since it fails here: {failure}", logging.WARNING)
+                self._log_once(
+                    f"{kernel} is left out, since it fails here: {failure}", logging.WARNING
+                )
             else:
-                self._say(f"Attention runs as {kernel}.")
+                self._log_once(f"Attention runs as {kernel}.")
                 return KernelChoice(kernel, block)
-        self._say(f"Attention runs unfused where {reason}.")
+        self._log_once(f"Attention runs unfused where {reason}.")
         return None
 
     def _outdated(self, block: Block) -> str | None:
@@ -67,7 +75,7 @@ class Chooser:
         if not version or version >= OLDEST_VERSION:
             return None
         found, oldest = (f"{major}.{minor}" for major, minor in (version, OLDEST_VERSION))
-        self._say(
+        self._log_once(
             f"cuDNN {found} is left out, since its attention can give NaNs. For fused attention, "
             f"run `pip install 'nvidia-cudnn-cu13>={oldest}'`, with cu12 for CUDA 12.",
             logging.WARNING,
@@ -80,7 +88,7 @@ class Chooser:
             kernel, block, count if block.segments else 1, self._device, self._deterministic
         )
 
-    def _say(self, message: str, level: int = logging.INFO) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _log_once(self, message: str, level: int = logging.INFO) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
             log.log(level, message)

@@ -9,21 +9,21 @@ from meshformer.backends.xla.attention.base import Array, Kernel, Segments, allo
 from meshformer.backends.xla.runtime import jax
 from meshformer.program.attention import Block
 
-# Earlier versions can give NaNs for some values only, which no trial would find.
+# Earlier versions give NaNs only for some inputs, so a trial would not catch them.
 OLDEST_VERSION = (9, 18)
-# Entries of a mask, which takes two bytes each.
+# The most entries that a mask may have. Each takes two bytes.
 _LARGEST_MASK = 2**30
-# What cuDNN takes for minus infinity: the most negative numbers would overflow inside it.
+# The bias of a masked score. More negative numbers would overflow inside cuDNN.
 _HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 
 
 def swapped(x: Array) -> Array:
-    """cuDNN packs only arrays of [rows, length, heads, d_kv]."""
+    """Swaps the axes of heads and length, since cuDNN packs only [rows, length, heads, d_kv]."""
     return x.swapaxes(1, 2)
 
 
 def _mock(block: Block, *arrays: Array, **operands: Any) -> Sequence[Array]:
-    """A custom call that holds the same memory as cuDNN's, and that nothing can run."""
+    """A custom call that needs as much memory as cuDNN's, and can be compiled but not run."""
     slots = operands["q_seqlen"].shape[1] if "q_seqlen" in operands else 1
     if len(arrays) == 3:
         log_sum = (block.rows * slots, block.heads, block.length), "float32"
@@ -36,9 +36,10 @@ def _mock(block: Block, *arrays: Array, **operands: Any) -> Sequence[Array]:
 
 @dataclass(frozen=True)
 class Cudnn(Kernel):
-    """For rows that are one segment each.
+    """cuDNN's attention for rows that hold one segment each.
 
-    cuDNN cannot compile without a GPU's driver, so for a topology the kernel `is_mocked`.
+    cuDNN cannot compile without a GPU's driver, so the kernel `is_mocked` when compiling for a
+    topology.
     """
 
     is_mocked: bool = field(default=False, kw_only=True)
@@ -76,7 +77,7 @@ class Cudnn(Kernel):
 
 @dataclass(frozen=True)
 class CudnnWithMask(Cudnn):
-    """For any pattern, at the price of a mask for each pair of a query and a key."""
+    """cuDNN's attention for any pattern, with a mask entry for each pair of query and key."""
 
     def __str__(self) -> str:
         return "cuDNN with a mask"

@@ -1,9 +1,10 @@
-"""cuDNN's attention for packed rows, each of whose segments is a sequence at an offset.
+"""cuDNN's attention for packed rows, which passes each segment as a sequence at an offset.
 
-cuDNN reserves scratch memory for every slot as though its sequence had the greatest length. So the
-segments are sorted into tiers by length, with one call for each. Fewer than 8 segments of a row can
-be longer than an eighth of it, fewer than 64 longer than a 64th, and so on. Each tier has eight
-times the slots of the one before, of an eighth of the length, and so the same scratch memory.
+cuDNN has a fixed number of slots for sequences, and reserves scratch memory for each slot as if its
+sequence had the maximum length. So the segments are sorted by length into tiers, with one call for
+each tier. Fewer than 8 segments can be longer than an eighth of their row, fewer than 64 longer
+than a 64th, and so on. Each tier therefore has eight times as many slots as the one before, each an
+eighth as long, and needs the same scratch memory.
 """
 
 import math
@@ -20,7 +21,7 @@ _SHORTEST = 64
 
 
 def _view(block: Block, tier: int) -> Block:
-    """The batch as more and shorter rows. That tells cuDNN how long a tier's sequences can be.
+    """Describes the batch as more and shorter rows, which tells cuDNN a tier's maximum length.
 
     Offsets count from the start of the batch, so a sequence may run on into the next of these rows.
     """
@@ -33,17 +34,18 @@ def _view(block: Block, tier: int) -> Block:
 
 
 def _as_rows(x: Array, rows: int, length: int) -> Array:
-    """The same tokens in other rows. The end of the batch is padded or cut off."""
+    """Reshapes the tokens into `rows` of `length`, padding or cutting the end of the batch."""
     tokens = x.reshape(-1, *x.shape[2:])[: rows * length]
     tokens = jnp.pad(tokens, [(0, rows * length - len(tokens)), (0, 0), (0, 0)])
     return tokens.reshape(rows, length, *x.shape[2:])
 
 
 class _Tier:
-    """The segments that one call takes: those in its range of lengths, with queries and keys.
+    """The segments for one call to cuDNN: those in one range of lengths, with queries and keys.
 
-    A row has a place for each id from 1 on, and a last one for its padding. The tier's sequences
-    of all rows are moved to the front of its slots. Lists have the queries' side and the keys'.
+    Each row has a place for every segment id from 1 on, and a last place for its padding. The
+    tier's segments from all rows are moved to its first slots. In the lists of two arrays, side 0
+    describes the queries and side 1 the keys.
     """
 
     def __init__(self, block: Block, segments: Segments, tier: int, tiers: int) -> None:
@@ -60,10 +62,14 @@ class _Tier:
         return (self._sizes[0] <= view.length) & (self._sizes[1] <= view.memory_length)
 
     def _listed(self, values: Array, otherwise: int) -> Array:
+        """Puts one value for each segment into its slot, and `otherwise` into unused slots."""
         return jnp.where(self._used, values, otherwise).ravel()[self._order].astype(jnp.int32)
 
     def operands(self) -> dict[str, Array]:
-        """Offsets count elements from the start of the batch, and end with its size."""
+        """cuDNN's sequence lengths and offsets for this tier.
+
+        Offsets count elements from the start of the batch, and the last ones are the batch's size.
+        """
         block, rows, operands = self._block, self.view.rows, {}
         sides = {"q": (block.length, block.heads), "kv": (block.memory_length, block.memory_heads)}
         for index, (side, (length, heads)) in enumerate(sides.items()):
@@ -75,7 +81,7 @@ class _Tier:
         return operands
 
     def viewed(self, queries: Sequence[Array], keys: Sequence[Array] = ()) -> list[Array]:
-        """Arrays of the two sides, as cuDNN takes them for this tier."""
+        """Reshapes arrays of the queries' side and the keys' side as cuDNN takes this tier."""
         view = self.view
         sides = (queries, view.length), (keys, view.memory_length)
         return [_as_rows(swapped(x), view.rows, length) for xs, length in sides for x in xs]
@@ -92,12 +98,13 @@ class _Tier:
         return jnp.where(jnp.expand_dims(own, (1, *range(3, x.ndim))), x, earlier)
 
     def by_row(self, log_sum: Array) -> Array:
-        """From [sequences, heads, length], where each sequence begins at 0."""
+        """Moves log sums from cuDNN's [sequences, heads, length] to their places in the rows."""
         place, number = self._place[0], (self._used.cumsum() - 1).reshape(self._used.shape)
         position = jnp.arange(place.shape[1]) - jnp.take_along_axis(self._starts[0], place, 1)
         return log_sum[jnp.take_along_axis(number, place, 1), :, position].swapaxes(1, 2)
 
     def by_sequence(self, log_sum: Array) -> Array:
+        """The inverse of `by_row`: each sequence's log sums start at position 0."""
         position = self._starts[0].ravel()[self._order, None] + jnp.arange(self.view.length)
         rows = self._order[:, None] // self._places
         return log_sum[rows, :, jnp.minimum(position, self._block.length - 1)].swapaxes(1, 2)
@@ -105,7 +112,10 @@ class _Tier:
 
 @dataclass(frozen=True)
 class CudnnByOffsets(Cudnn):
-    """From Hopper on: up to `SLOTS**tiers` segments in a row, with no work between them."""
+    """Attention for up to `SLOTS**tiers` segments in a row, on Hopper GPUs and later.
+
+    It computes no scores between different segments.
+    """
 
     tiers: int
 
@@ -114,7 +124,7 @@ class CudnnByOffsets(Cudnn):
         return next(tiers for tiers in range(1, segments + 1) if segments <= SLOTS**tiers)
 
     def for_trial(self) -> tuple[Kernel, int]:
-        # A third tier works as the second does, and would need long rows.
+        # A third tier works like the second, and testing it would need long rows.
         tiers = min(self.tiers, 2)
         return replace(self, tiers=tiers), SLOTS**tiers
 
@@ -144,7 +154,7 @@ class CudnnByOffsets(Cudnn):
         return y, log_sum
 
     def backward(self, block: Block, segments: Segments, *arrays: Array) -> tuple[Array, ...]:
-        """A large block goes through a loop over pieces, which share their scratch memory."""
+        """Computes the gradients. A large block runs in pieces, which share scratch memory."""
         if (piece := block.piece()) == block:
             return self._gradients(block, segments, *arrays)
         count = block.rows * block.memory_heads // piece.rows

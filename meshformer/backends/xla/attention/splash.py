@@ -1,4 +1,4 @@
-"""Splash attention, Pallas's kernel for TPUs. Elsewhere it is interpreted, which is for tests."""
+"""Splash attention, Pallas's kernel for TPUs. On other devices it is interpreted, for tests."""
 
 import importlib
 import math
@@ -29,7 +29,7 @@ class Splash(Kernel):
         return f"d_kv={block.d_kv}" if block.d_kv % 64 else None
 
     def _function(self, block: Block, segments: Segments, **options: bool) -> Callable[..., Any]:
-        """Of q, k and v."""
+        """Returns the kernel for this block, as a function of q, k and v."""
         splash = importlib.import_module("jax.experimental.pallas.ops.tpu.splash_attention")
         shape = block.length, block.memory_length
         mask = splash.CausalMask(shape) if block.causal else splash.FullMask(shape)
@@ -52,7 +52,11 @@ class Splash(Kernel):
         return y, log_sum
 
     def backward(self, block: Block, segments: Segments, *arrays: Array) -> tuple[Array, ...]:
-        """Our saved results replace JAX's residuals, so that XLA drops the second forward pass."""
+        """Computes the gradients without repeating the forward pass.
+
+        The saved output and log sums replace the residuals of `jax.vjp`, so XLA drops its forward
+        pass.
+        """
         dy, y, log_sum, *qkv = arrays
         _, pull = jax.vjp(self._function(block, segments), *qkv)
 

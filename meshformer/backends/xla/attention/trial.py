@@ -1,7 +1,7 @@
-"""Tries a kernel on the device before a run relies on it.
+"""Tests a kernel on the device before a run relies on it.
 
-What cuDNN supports depends on the GPU and on three versions, and where it does not it may give
-wrong numbers and no error.
+What cuDNN supports depends on the GPU and on the versions of three pieces of software. For an
+unsupported case, it may return wrong numbers without an error.
 """
 
 import functools
@@ -14,7 +14,8 @@ from meshformer.backends.xla.runtime import jax
 from meshformer.program.attention import Block
 
 _LONGEST = 512
-# Of the largest entry. Rounding stays several times below, and a wrong mask far above.
+# The error allowed, relative to the largest entry. Rounding errors are several times smaller, and a
+# wrong mask gives a far larger one.
 _TOLERANCE = 0.05
 
 
@@ -33,9 +34,10 @@ def _shrunk(block: Block) -> Block:
 
 
 def _segments(block: Block, count: int) -> Segments:
-    """The first row has `count`, with a long one in the middle.
+    """Makes segment ids for the trial's three rows.
 
-    The other two rows have one each, and the second pads its queries.
+    The first row has `count` segments, with a long one in the middle. The other two rows have one
+    each, and the second row's queries are padded.
     """
 
     def ids(length: int, power: float, padding: float) -> np.ndarray:
@@ -50,7 +52,7 @@ def _segments(block: Block, count: int) -> Segments:
 
 
 def reference(block: Block, segments: Segments, *qkv: Array) -> tuple[Array, Array]:
-    """Attention by its definition, in float32."""
+    """Computes attention by its definition, in float32."""
     q, k, v = (jnp.repeat(x.astype("float32"), block.heads // x.shape[1], 1) for x in qkv)
     mask = allowed(block, segments)[:, None]
     scores = jnp.where(mask, jnp.matmul(q, k.mT, precision="highest"), -1e30)
@@ -70,7 +72,7 @@ def _error(kernel: Kernel, block: Block, segments: Segments, dy: Array, *qkv: Ar
 
 @functools.cache
 def _failure(
-    kernel: Kernel, block: Block, count: int, device: jax.Device, exact: bool
+    kernel: Kernel, block: Block, count: int, device: jax.Device, deterministic: bool
 ) -> str | None:
     random = np.random.default_rng(0)
     queries, keys = (block.heads, block.length), (block.memory_heads, block.memory_length)
@@ -83,14 +85,17 @@ def _failure(
     arguments = jax.device_put((_segments(block, count), *arrays), device)
     try:
         lowered = jax.jit(functools.partial(_error, kernel, block)).lower(*arguments)
-        error = float(compiled(lowered, device.platform, exact)(*arguments))
+        error = float(compiled(lowered, device.platform, deterministic)(*arguments))
     except Exception as refusal:
         return str(refusal).strip().partition("\n")[0][:200]
     return None if error < _TOLERANCE else f"its results are off by {error:.2g}"
 
 
 def failure(
-    kernel: Kernel, block: Block, count: int, device: jax.Device, exact: bool
+    kernel: Kernel, block: Block, count: int, device: jax.Device, deterministic: bool
 ) -> str | None:
-    """How it fails on a small block like this one, with `count` segments in a row."""
-    return _failure(kernel, _shrunk(block), count, device, exact)
+    """Tests the kernel on a small block like this one, with `count` segments in a row.
+
+    Returns a description of the failure, or None if the kernel passes.
+    """
+    return _failure(kernel, _shrunk(block), count, device, deterministic)

@@ -1,5 +1,5 @@
 // Decoding's two kernels, as handlers of XLA's foreign function interface. `ops/cpu_kernels.py`
-// makes their operands, and `library.py` compiles this file for the CPU at hand.
+// makes their operands, and `library.py` compiles this file for the user's CPU.
 #include <math.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -10,7 +10,8 @@
 
 // Below this many multiplications, waking another thread costs more than it saves.
 #define LEAST_SHARED_WORK 50000
-// The most rows of x in one task of a product, and the most queries and keys in one of attention.
+// The most rows of x in one task of a product, the most queries in one task of attention, and the
+// number of keys that attention handles at a time.
 #define ROWS 80
 #define QUERIES 15
 #define KEYS 256
@@ -33,7 +34,7 @@ static void work_on(Job *job) {
   for (int64_t index; (index = job->next++) < job->count; job->done++) job->task(job->call, index);
 }
 
-// A helper may start when the call is long over, so whoever is last frees the job.
+// A helper may start after the call has returned, so the last thread to finish frees the job.
 static void release(Job *job) {
   if (--job->holders == 0) free(job);
 }
@@ -74,18 +75,19 @@ static int answers_version(XLA_FFI_CallFrame *frame) {
 
 static int64_t parts(int64_t size, int64_t each) { return (size + each - 1) / each; }
 
-// The product of x [rows, depth] with a weight [groups, depth, width], which gives
-// [rows, groups * width], or of x [rows, groups * depth] with [groups, width, depth].
+// Multiplies x [rows, depth] by a weight [groups, depth, width], which gives [rows, groups *
+// width]. If the weight is transposed, x is [rows, groups * depth], the weight is [groups, width,
+// depth], and the result is [rows, width].
 
 typedef struct {
   Matrix w;
   int64_t groups, depth, width, is_transposed;
-  // The rows that are there: their number, a dense copy of their x, and their place in y.
+  // The active rows: their number, a dense copy of their inputs, and their indices in y.
   int64_t count;
   const float *x;
   const int32_t *places;
   float *y;
-  // The columns of one task, and the tasks for one group.
+  // The number of columns in one task, and the number of tasks across one group.
   int64_t columns, strips;
 } Product;
 
@@ -113,8 +115,9 @@ static void product_task(const void *call, int64_t index) {
   for (int r = 0; r < count && w.type != FLOAT32; r++) interleave(y[r], width);
 }
 
-// Takes x, whether each row is there, the array that holds the weight, and six settings. The weight
-// begins after as many elements as the product of the first two. Gives y and its own scratch space.
+// The operands are x, a flag for each active row, the array that holds the weight, and six
+// settings. The product of the first two settings is the weight's offset in that array, in
+// elements. The results are y and a scratch buffer.
 XLA_FFI_Error *meshformer_product(XLA_FFI_CallFrame *frame) {
   if (answers_version(frame)) return NULL;
   XLA_FFI_Buffer **in = (XLA_FFI_Buffer **)frame->args.args;
@@ -141,7 +144,7 @@ XLA_FFI_Error *meshformer_product(XLA_FFI_CallFrame *frame) {
       deinterleave(own + k, p.depth);
     places[p.count++] = row;
   }
-  // Long runs of a row are read fastest, so a weight's columns are cut as little as possible.
+  // Long contiguous reads are fastest, so a weight's columns are split as little as possible.
   int64_t apart = is_transposed ? 1 : p.groups, wanted = parts(threads, apart);
   p.columns = is_transposed ? parts(p.width, 4 * threads * PAIR) * PAIR
                             : MIN(1024, parts(p.width, wanted * PAIR) * PAIR);
@@ -155,14 +158,15 @@ XLA_FFI_Error *meshformer_product(XLA_FFI_CallFrame *frame) {
 
 typedef struct {
   const float *q, *k, *v;
-  // For each row, its row of the cache, and each step's position in it.
+  // For each row of q, its row in the cache and the position of each of its steps.
   const int32_t *rows, *positions;
   float *y, *log_sums;
   int64_t heads, memory_heads, steps, length, d_kv, window, tiles;
 } Attention;
 
-// Turns the `count` scores from `first` on into weights, and the rest into zeros. Gives the factor
-// by which the earlier keys' share shrinks, since the largest score may have risen.
+// One step of an online softmax. It turns the scores in [first, last) into weights, and the others
+// into zeros. It returns the factor that rescales the earlier keys' weights, since the largest
+// score may have risen.
 static float weigh(float *scores, int64_t size, int64_t first, int64_t last, float *largest,
                    float *sum) {
   float before = *largest;
@@ -199,7 +203,8 @@ static void attention_task(const void *call, int64_t index) {
     q[count] = a->q + query * d_kv, scores[count] = space[count], sums[count] = 0;
     count++;
   }
-  // Blocks of keys begin at fixed places, so that no query depends on the others of its task.
+  // Blocks of keys begin at fixed positions, so that a query's result does not depend on the other
+  // queries in its task.
   for (int64_t key = begin / KEYS * KEYS; count && key < end; key += KEYS) {
     int64_t size = MIN(KEYS, end - key);
     int64_t offset = ((a->rows[row] * a->memory_heads + memory_head) * a->length + key) * d_kv;
@@ -218,7 +223,8 @@ static void attention_task(const void *call, int64_t index) {
   }
 }
 
-// Takes q, k, v, the rows, the positions, and the window or 0. Gives y and each query's log sum.
+// The operands are q, k, v, the rows, the positions, and the window or 0. The results are y and the
+// logsumexp of each query's scores.
 XLA_FFI_Error *meshformer_attention(XLA_FFI_CallFrame *frame) {
   if (answers_version(frame)) return NULL;
   XLA_FFI_Buffer **in = (XLA_FFI_Buffer **)frame->args.args;

@@ -1,4 +1,4 @@
-"""Compiles the kernels for this very CPU, once, and makes them known to XLA."""
+"""Compiles the C kernels for this machine's CPU, caches them, and registers them with XLA."""
 
 import ctypes
 import functools
@@ -36,7 +36,8 @@ def _built() -> Path:
         source, library = _SOURCES / "kernels.c", folder / "kernels.so"
         _compiler("-shared", "-I", jax.ffi.include_dir(), source, "-lm", "-o", library)
 
-    # The compiler's macros name its version and the CPU's instructions. Machines may share a cache.
+    # Machines may share a cache, so its key includes the compiler's macros, which name its version
+    # and the CPU's instruction sets.
     macros = sorted(_compiler("-dM", "-E", "-x", "c", os.devnull).splitlines())
     sources = [path.read_text(encoding="utf-8") for path in sorted(_SOURCES.glob("*.[ch]"))]
     folder = user_cache() / "kernels" / digest(macros, sources, _FLAGS, jax.__version__)[:16]
@@ -47,13 +48,13 @@ def _built() -> Path:
 
 @functools.cache
 def start_building() -> Future[Path]:
-    """The first build takes two seconds, in which the caller can do something else."""
+    """Builds the kernels on another thread, since the first build takes two seconds."""
     return ThreadPoolExecutor(1).submit(_built)
 
 
 @functools.cache
 def load() -> bool:
-    """Whether the kernels can be called. They need a C compiler."""
+    """Registers the kernels, and returns whether that worked. They need a C compiler."""
     try:
         library = ctypes.CDLL(str(start_building().result()))
     except (OSError, subprocess.CalledProcessError, MeshformerError) as error:

@@ -1,4 +1,4 @@
-// Products of float32 rows with a matrix in either orientation, which is read where it lies.
+// Products of float32 rows with a matrix or its transpose. The matrix is read in place.
 //
 // Each result adds its terms in one fixed order, so it depends neither on the other rows nor on
 // the number of threads.
@@ -11,8 +11,8 @@ typedef struct {
   int64_t stride, group_stride;
 } Matrix;
 
-// How many of a matrix's rows all `count` rows of x use before the next ones are read, which are
-// prefetched meanwhile. Few rows of x wait for memory, which serves few streams at once best.
+// The number of matrix rows in a block. All `count` rows of x use one block while the next is
+// prefetched. With few rows of x, memory is the bottleneck, and it is fastest with few streams.
 static int64_t block_for(int count) { return count <= 2 ? 8 : count <= 20 ? 16 : 32; }
 
 INLINE void add_tile(Type type, int rows, int pairs, const float *const *x, float *const *y,
@@ -97,8 +97,8 @@ INLINE void dot_rows(Type type, int rows, const float *const *x, float *const *y
     case FLOAT16: WITH_ROWS(function, FLOAT16, __VA_ARGS__);              \
   }
 
-// The rows of the next tile, such that the remaining ones come in tiles of about equal size. The
-// sums of the `most` rows fill the 16 vector registers of AVX2.
+// The number of rows in the next tile, chosen so that the remaining tiles are about equal. The
+// accumulators of `most` rows fill the 16 vector registers of AVX2.
 static int tile_rows(int remaining, int most) {
   int tiles = (remaining + most - 1) / most;
   return (remaining + tiles - 1) / tiles;

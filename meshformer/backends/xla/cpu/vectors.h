@@ -1,4 +1,5 @@
-// Vectors of floats, as wide as this CPU's, and how weights of each type are read into them.
+// Vectors of floats of this CPU's SIMD width, and functions that read each type of weight into
+// them.
 #include <stdint.h>
 #include <string.h>
 
@@ -12,7 +13,8 @@
 // Weights are read two vectors at a time.
 #define PAIR (2 * LANES)
 
-// Sizes and types are arguments that inlining makes constant, so that accumulators are registers.
+// Inlining turns the arguments for sizes and types into constants, so accumulators stay in
+// registers.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -30,7 +32,8 @@ INLINE Floats blend(Ints mask, Floats if_set, Floats otherwise) {
   return (Floats)((mask & (Ints)if_set) | (~mask & (Ints)otherwise));
 }
 
-// From the upper half of each word. XLA flushes denormal floats, so those go through an integer.
+// Converts the float16 in the upper half of each word. XLA flushes denormal floats to zero, so
+// those are converted through an integer.
 INLINE Floats from_float16(Words words) {
   Ints size = (Ints)(words >> 16 & 0x7fff);
   Floats normal = (Floats)((size << 13) + ((127 - 15) << 23));
@@ -39,7 +42,8 @@ INLINE Floats from_float16(Words words) {
   return (Floats)((Words)blend(size < 0x400, small, normal) | (words & 0x80000000));
 }
 
-// Weights of 16 bits come as the even ones and the odd ones, which needs no shuffle.
+// Reads two vectors of weights. For 16-bit weights, `first` gets the even ones and `second` the odd
+// ones, which avoids a shuffle.
 INLINE void read_pair(Type type, const char *from, Floats *first, Floats *second) {
   if (type == FLOAT32) {
     *first = ((const Floats *)from)[0], *second = ((const Floats *)from)[1];
@@ -72,7 +76,7 @@ INLINE Floats exponential(Floats x) {
   x = blend(is_zero, (Floats){0}, x);
   Ints n = __builtin_convertvector(x * 1.44269504f - 0.5f, Ints);
   Floats whole = __builtin_convertvector(n, Floats);
-  // The logarithm of 2 is in two parts, of which the first multiplies without rounding.
+  // ln 2 is split into two parts, so that the product with the first has no rounding error.
   Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f, sum = (Floats){0} + 1;
   UNROLLED for (int i = 7; i > 0; i--) sum = sum * rest * (1.0f / i) + 1;
   return blend(is_zero, (Floats){0}, (Floats)((Words)sum + ((Words)n << 23)));
