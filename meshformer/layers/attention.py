@@ -27,8 +27,14 @@ def _as_matrix(kernel: mtf.Tensor, dims: list[mtf.Dimension]) -> mtf.Tensor:
     the layers run as a loop too or the CPU kernels read the weight.
     """
     state = graph_state(kernel.graph)
-    pays = state.reuses_weights and not (state.loop or state.has_cpu_kernels)
-    return ops.transpose(kernel, dims) if pays else kernel
+    is_worthwhile = state.reuses_weights and not (state.loop or state.has_cpu_kernels)
+    return ops.transpose(kernel, dims) if is_worthwhile else kernel
+
+
+def has_bias(parts: str, context: Context) -> bool:
+    """Whether the attention projections `parts`, such as "q" or "kv", have a bias."""
+    biased = context.hparams[AttentionConfig].attention_bias.replace("none", "")
+    return context.hparams[TransformerConfig].use_bias or parts in biased
 
 
 class Projections:
@@ -39,13 +45,13 @@ class Projections:
     `kv`. With `attention_gate` there are `q`, `kv` and `o`, and each head of `q` is twice as wide:
     its query is followed by its gate, so that one adapter covers both.
 
-    `across` is for cross-attention, whose queries and keys come from different inputs.
+    `is_cross` is for cross-attention, whose queries and keys come from different inputs.
     `memory_parts` ("kv", "k" or "") overrides the hparams: the variables are then `qo` and the one
     that it names.
     """
 
     def __init__(
-        self, context: Context, across: bool = False, memory_parts: str | None = None
+        self, context: Context, is_cross: bool = False, memory_parts: str | None = None
     ) -> None:
         config, dims = context.hparams[AttentionConfig], context.dims
         self._context = context
@@ -71,7 +77,7 @@ class Projections:
         usual_parts = "k" if config.shared_kv else "kv"
         self.memory_parts = usual_parts if memory_parts is None else memory_parts
         self._kernels: dict[str, mtf.Tensor] = {}
-        if config.attention_gate and not across and memory_parts is None:
+        if config.attention_gate and not is_cross and memory_parts is None:
             doubled = mtf.Dimension("query_and_gate", 2 * dims.d_kv.size)
             self._kernels["q"] = stacked("q", dims.heads, doubled)
             self._kernels[self.memory_parts] = stacked(self.memory_parts, dims.memory_heads)
@@ -81,7 +87,7 @@ class Projections:
             if self.memory_parts:
                 self._kernels[self.memory_parts] = stacked(self.memory_parts, dims.memory_heads)
         else:
-            groups = ["q", "kv"] if across else ["qkv"]
+            groups = ["q", "kv"] if is_cross else ["qkv"]
             *kernels, self._output = ops.split(
                 stacked("qkvo", dims.heads), [*map(len, groups), None]
             )
@@ -117,9 +123,7 @@ class Projections:
         return linear(x, kernel, [heads, d_kv], bias, self._context.adapter("o"))
 
     def _bias(self, parts: str, dims: list[mtf.Dimension]) -> mtf.Tensor | None:
-        hparams = self._context.hparams
-        biased = hparams[AttentionConfig].attention_bias.replace("none", "")
-        if not (hparams[TransformerConfig].use_bias or parts in biased):
+        if not has_bias(parts, self._context):
             return None
         return weight(self._context.mesh, f"{parts}_bias", dims, Constant(0.0))
 
@@ -200,7 +204,7 @@ def _queries_and_memory(
     config, gate = context.hparams[AttentionConfig], None
     across = config.qk_norm_across_heads
 
-    def placed(x: mtf.Tensor, name: str) -> mtf.Tensor:
+    def normed_and_rotated(x: mtf.Tensor, name: str) -> mtf.Tensor:
         x = norm_heads(x, name, context, across) if config.qk_norm else x
         return ops.rotate(x, *rotary) if rotary else x
 
@@ -210,19 +214,20 @@ def _queries_and_memory(
     if rotary or config.qk_norm:
         # Under `shared_kv` one tensor is both keys and values. Only the keys are normed and
         # rotated.
-        q, memory = placed(q, "q"), [placed(memory[0], "k"), memory[-1]]
+        q, memory = normed_and_rotated(q, "q"), [normed_and_rotated(memory[0], "k"), memory[-1]]
     return q, gate, with_earlier_steps(memory, context)
 
 
 def attend_within_text(
-    q: mtf.Tensor, memory: list[mtf.Tensor], context: Context, is_local: bool = False
+    q: mtf.Tensor, memory: list[mtf.Tensor], context: Context, is_local: bool
 ) -> mtf.Tensor:
     """Computes self-attention, in which a query sees only the keys of its own example.
 
     With `is_local`, it sees only those within its sliding window.
     """
     config, position = context.hparams[AttentionConfig], context.tokens.position
-    window, zero_keys = config.local_attention_window_size if is_local else None, None
+    window = config.local_attention_window_size if is_local else None
+    zero_keys = None
     if window and config.local_attention_zero_keys:
         zero_keys = mtf.cwise(lambda position: tf.maximum(window - 1 - position, 0), [position])
     conditions = ops.Conditions(
@@ -319,7 +324,7 @@ def compressed_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 def enc_att(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """Cross-attention from the decoder to the encoder's output."""
     with tf1.variable_scope("enc_att"):
-        projections = Projections(context, across=True)
+        projections = Projections(context, is_cross=True)
 
         def read_encoder() -> list[mtf.Tensor]:
             if context.memory is None:

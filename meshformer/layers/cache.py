@@ -73,11 +73,10 @@ class Cache:
         """Stores `x` under `name`, at the positions of the current tokens."""
         entries, name = self._entries, self._scoped(name)
         entries.reads_in_parts &= any_step
-        if (stored := self._stored.get(name)) is x:
+        if self._stored.get(name) is x:
             return
-        if stored is not None:
-            raise MeshformerError(f"two tensors are cached as {name}. Give each its own name.")
-        self._stored[name], x = x, self._batch_first(name, x)
+        self._claim(name, x)
+        x = self._batch_first(name, x)
         if self.position is None:
             axis = entries.length_axes[name] = self._axis(name, x, "length")
             dims = x.shape.dims
@@ -87,9 +86,7 @@ class Cache:
         variable, (*batch, step) = entries.variable(self._mesh, name), self.position.shape.dims
         dims = [*batch, *variable.shape.dims[len(batch) :]]
         dims[self._axis(name, variable, "length")] = step
-        if set(dims) != set(x.shape.dims):
-            raise MeshformerError(f"a step must store {name} as {mtf.Shape(dims)}, not {x.shape}.")
-        state.write(variable, ops.transpose(x, dims), self.position, self._slot)
+        state.write(variable, self._arranged(name, x, dims), self.position, self._slot)
 
     def extend(self, name: str, x: mtf.Tensor, any_step: bool = False) -> mtf.Tensor:
         """Stores `x` under `name`, and returns all that is stored there, for every position.
@@ -133,8 +130,7 @@ class Cache:
         reuses a row only for a prompt that continues the row's whole text.
         """
         entries, name = self._entries, RECURRENT_ENTRY + self._scoped(name)
-        if self._stored.setdefault(name, x) is not x:
-            raise MeshformerError(f"two tensors are cached as {name}. Give each its own name.")
+        self._claim(name, x)
         x = self._batch_first(name, x)
         if self.position is None:
             entries.length_axes[name] = None
@@ -142,9 +138,7 @@ class Cache:
             return
         variable, rank = entries.variable(self._mesh, name), len(entries.batch)
         dims = [*x.shape.dims[:rank], *variable.shape.dims[rank:]]
-        if set(dims) != set(x.shape.dims):
-            raise MeshformerError(f"a step must store {name} as {mtf.Shape(dims)}, not {x.shape}.")
-        state.fill(variable, ops.transpose(x, dims), self._slot)
+        state.fill(variable, self._arranged(name, x, dims), self._slot)
 
     def recall(self, name: str) -> mtf.Tensor | None:
         """Returns the state that `keep` stored last, or zeros for a row whose text starts now.
@@ -173,6 +167,17 @@ class Cache:
             self._record(name, x, x.shape.dims)
         return tensors
 
+    def _claim(self, name: str, x: mtf.Tensor) -> None:
+        if self._stored.setdefault(name, x) is not x:
+            raise MeshformerError(f"two tensors are cached as {name}. Give each its own name.")
+
+    @staticmethod
+    def _arranged(name: str, x: mtf.Tensor, dims: Dims) -> mtf.Tensor:
+        """Transposes a step's tensor to `dims`, the order in which its entry is stored."""
+        if set(dims) != set(x.shape.dims):
+            raise MeshformerError(f"a step must store {name} as {mtf.Shape(dims)}, not {x.shape}.")
+        return ops.transpose(x, dims)
+
     def _record(self, name: str, x: mtf.Tensor, dims: Dims) -> None:
         """Declares an entry of the shape `dims`, and fills it with `x`."""
         batch, loop = self._entries.batch, graph_state(x.graph).loop
@@ -189,7 +194,7 @@ class Cache:
     def _axis(name: str, x: mtf.Tensor, dim: str) -> int:
         if dim not in x.shape.dimension_names:
             raise MeshformerError(
-                f"to be cached, {name} needs the dimension {dim}. It is {x.shape}."
+                f"to be cached, {name} needs the dimension {dim}. Its shape is {x.shape}."
             )
         return x.shape.dimension_names.index(dim)
 

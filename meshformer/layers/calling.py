@@ -32,7 +32,7 @@ def call_layer(layer: Layer, x: mtf.Tensor, context: Context) -> mtf.Tensor:
     if not isinstance(y, mtf.Tensor) or not set(y.shape.dims) <= set(x.shape.dims):
         given = y.shape if isinstance(y, mtf.Tensor) else f"{y!r:.80}"
         raise MeshformerError(
-            f"{_described(layer)} must return a tensor of its input's {x.shape}, and returns "
-            f"{given}."
+            f"{_described(layer)} must return a tensor of the same shape as its input, "
+            f"{x.shape}, and returns {given}."
         )
     return y

@@ -1,5 +1,6 @@
 """The `Context` that every layer gets: the hparams, the named dimensions and the tokens."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -87,6 +88,12 @@ class Dimensions:
         )
 
 
+def vocab_dim(size: int, hparams: HParams) -> mtf.Dimension:
+    """Returns the dimension `vocab` for `size` ids, padded to a multiple of `vocab_divisor`."""
+    divisor = hparams[TransformerConfig].vocab_divisor
+    return mtf.Dimension("vocab", divisor * math.ceil(size / divisor))
+
+
 @dataclass(frozen=True)
 class Tokens:
     """The tokens that a stack of layers works on.
@@ -165,7 +172,7 @@ class Context:
         """Returns a context for the rows that `part` selects, with no losses or metrics yet."""
 
         def parts(nest: Any) -> Any:
-            return tf.nest.map_structure(lambda x: x and part(x), nest)
+            return tf.nest.map_structure(lambda x: None if x is None else part(x), nest)
 
         tokens = Tokens(**parts(vars(self.tokens)))
         nests = "memory", "rotary", "local_rotary", "shared"

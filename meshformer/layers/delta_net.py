@@ -12,6 +12,7 @@ from meshformer.config.groups.delta_net import DeltaNetConfig
 from meshformer.config.registry import LAYERS
 from meshformer.errors import MeshformerError
 from meshformer.layers.context import Context, repeatable
+from meshformer.layers.mixing import times
 from meshformer.layers.projection import linear
 from meshformer.layers.weights import normal_weight, weight
 from meshformer.ops.base import Dims, like
@@ -28,7 +29,7 @@ _UNIT_NORM_EPSILON = 1e-6
 _MEMORY_SPANS = 8, 512
 
 
-class _Rows:
+class _WholeRows:
     """The operations that need whole rows of tokens, even where a layout splits the length."""
 
     def __init__(self, context: Context) -> None:
@@ -56,13 +57,13 @@ class _Rows:
 
     def masked(self, x: mtf.Tensor) -> mtf.Tensor:
         """Zeroes `x` at the tokens that must not change the state."""
-        return _times(x, self.active) if self.active else x
+        return times(x, self.active) if self.active else x
 
     def restarting(self, log_decay: mtf.Tensor) -> mtf.Tensor:
         """Changes the decay so that the first token of each document forgets the whole state."""
         if not self._starts:
             return log_decay
-        return _times(log_decay, 1 - self._starts) + self._starts * FORGET
+        return times(log_decay, 1 - self._starts) + self._starts * FORGET
 
     def convolved(self, x: mtf.Tensor, name: str) -> mtf.Tensor:
         """Gathers `x`, and applies the short causal convolution and the swish activation."""
@@ -87,10 +88,6 @@ def _documents(starts: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(tf.cast(starts, tf.int32), -1)
 
 
-def _times(x: mtf.Tensor, factor: mtf.Tensor) -> mtf.Tensor:
-    return mtf.multiply(x, mtf.cast(factor, x.dtype), output_shape=x.shape)
-
-
 def _project(x: mtf.Tensor, name: str, reduced: Dims, new: Dims, context: Context) -> mtf.Tensor:
     deviation = math.prod(dim.size for dim in reduced) ** -0.5
     kernel = context.weight(f"{name}/kernel", [*reduced, *new], deviation)
@@ -98,10 +95,10 @@ def _project(x: mtf.Tensor, name: str, reduced: Dims, new: Dims, context: Contex
     return linear(x, kernel, reduced, adapter=context.adapter(name))
 
 
-def _with_length(x: mtf.Tensor, length: float) -> mtf.Tensor:
-    """Scales each vector along the last dimension to the Euclidean norm `length`."""
+def _with_norm(x: mtf.Tensor, norm: float) -> mtf.Tensor:
+    """Scales each vector along the last dimension to the Euclidean length `norm`."""
     dim = x.shape[-1]
-    scale = mtf.constant(x.mesh, length * dim.size**-0.5, [dim])
+    scale = mtf.constant(x.mesh, norm * dim.size**-0.5, [dim])
     return ops.rms_norm(x, scale, _UNIT_NORM_EPSILON / dim.size)
 
 
@@ -112,7 +109,7 @@ def _log_decay(x: mtf.Tensor, heads: Sequence[mtf.Dimension]) -> mtf.Tensor:
         x.mesh, "decay_bias", heads, Constant(tuple(np.log(np.expm1(1 / spans)).tolist()))
     )
     scale = mtf.exp(weight(x.mesh, "decay_log_scale", heads, Constant(0.0)))
-    return _times(mtf.softplus(ops.add_bias(ops.cast(x, tf.float32), bias)), -scale)
+    return times(mtf.softplus(ops.add_bias(ops.cast(x, tf.float32), bias)), -scale)
 
 
 @LAYERS.register
@@ -136,14 +133,14 @@ def delta_net(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     values = [*gates, mtf.Dimension("delta_value", config.delta_net_value_size)]
 
     with tf1.variable_scope("delta_net"):
-        rows = _Rows(context)
+        rows = _WholeRows(context)
         x = rows.masked(x)
         shapes = {"q": keys, "k": keys, "v": values, "z": values, "b": gates, "a": gates}
         q, k, v, z, b, a = (_project(x, f"in_{n}", [d_model], shapes[n], context) for n in shapes)
         q, k, v = map(rows.convolved, (q, k, v), "qkv")
         y, state = delta_rule(
-            _with_length(q, config.delta_net_key_size**-0.5),
-            _with_length(k, 1.0),
+            _with_norm(q, config.delta_net_key_size**-0.5),
+            _with_norm(k, 1.0),
             v,
             rows.restarting(rows.gathered(rows.masked(_log_decay(a, gates)))),
             rows.gathered(rows.masked(mtf.sigmoid(ops.cast(b, tf.float32)))),

@@ -39,7 +39,9 @@ def summing_over_layers(context: Context) -> Iterator[Context]:
 def share_with_layers(context: Context) -> None:
     """Gives each new shared tensor a fixed-point form, before a layer or a loop reads it."""
     state = graph_state(context.mesh.graph)
-    for x in tf.nest.flatten(_shared(context)) if state.exact else ():
+    if not state.exact:
+        return
+    for x in tf.nest.flatten(_shared(context)):
         if isinstance(x, mtf.Tensor) and x.dtype.is_floating and x not in state.words:
             state.words[x] = to_words(x)
 

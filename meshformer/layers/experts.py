@@ -1,14 +1,14 @@
 """Mixtures of experts, with one level of routing or two."""
 
 from meshformer import ops
-from meshformer.compat import mtf, tf, tf1
+from meshformer.compat import mtf, tf1
 from meshformer.config.groups import ExpertsConfig, LoraConfig, TransformerConfig
 from meshformer.config.registry import LAYERS
 from meshformer.errors import MeshformerError
 from meshformer.layers.context import Context, repeatable
 from meshformer.layers.feed_forward import GATES
 from meshformer.layers.projection import dense
-from meshformer.layers.routing import Routing, route, route_in_two_levels
+from meshformer.layers.routing import Routing, one_hot_choices, route, route_in_two_levels
 from meshformer.layers.weights import kernel, weight
 from meshformer.ops.activation import Activation, ClampedSwiglu
 from meshformer.ops.exact_experts import apply_exact_experts
@@ -22,7 +22,9 @@ def _activation(context: Context) -> Activation:
     if not config.moe_swiglu_limit:
         return GATES.get(name, name)
     if name != "swiglu":
-        raise MeshformerError(f"moe_swiglu_limit needs activation=swiglu, and that is {name}.")
+        raise MeshformerError(
+            f"moe_swiglu_limit needs activation=swiglu, but activation is {name}."
+        )
     return ClampedSwiglu(config.moe_swiglu_limit, config.moe_swiglu_alpha)
 
 
@@ -33,12 +35,8 @@ def _output_bias(routing: Routing, name: str, context: Context) -> mtf.Tensor:
     """
     experts = mtf.Dimension("expert_unsplit", mtf.Shape(list(routing.experts)).size)
     bias = weight(context.mesh, f"{name}/bias", [experts, context.dims.d_model], Constant(0.0))
-
-    def one_hot(choices: tf.Tensor) -> tf.Tensor:
-        return tf.one_hot(choices, experts.size)
-
     tokens = context.tokens.real.shape.dims
-    chosen = ops.local(one_hot, [routing.choices], [*routing.choices.shape, experts], tf.float32)
+    chosen = one_hot_choices(routing.choices, experts)
     gates = ops.contract(routing.gates, chosen, [*tokens, experts])
     return ops.contract(gates, bias, [*tokens, context.dims.d_model])
 
@@ -94,7 +92,7 @@ def shared_experts(x: mtf.Tensor, context: Context) -> mtf.Tensor:
         return dense(x, reduced, new, name, deviation=model.initializer_range, adapter=adapter)
 
     with tf1.variable_scope("shared"):
-        names = ["wi", "wi_linear"][: 1 + (model.activation in GATES)]
+        names = ["wi", "wi_linear"] if model.activation in GATES else ["wi"]
         parts = [project(x, d_model, hidden, name) for name in names]
         y = ops.activate(GATES.get(model.activation, model.activation), *parts)
         if config.moe_shared_gate:
@@ -106,9 +104,9 @@ def shared_experts(x: mtf.Tensor, context: Context) -> mtf.Tensor:
 
 
 def _with_shared(y: mtf.Tensor, x: mtf.Tensor, context: Context) -> mtf.Tensor:
-    return (
-        y + shared_experts(x, context) if context.hparams[ExpertsConfig].moe_shared_experts else y
-    )
+    if not context.hparams[ExpertsConfig].moe_shared_experts:
+        return y
+    return y + shared_experts(x, context)
 
 
 @LAYERS.register("moe_1d")

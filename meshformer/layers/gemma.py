@@ -11,7 +11,6 @@ block of the same reach stored.
 
 import dataclasses
 import functools
-import math
 
 from meshformer import ops
 from meshformer.compat import mtf, tf1
@@ -25,9 +24,9 @@ from meshformer.layers.attention import (
     norm_heads,
     with_earlier_steps,
 )
-from meshformer.layers.context import Context, WholeBlock, repeatable
+from meshformer.layers.context import Context, WholeBlock, repeatable, vocab_dim
 from meshformer.layers.experts import routed_experts
-from meshformer.layers.feed_forward import GATES, drd
+from meshformer.layers.feed_forward import GATES, adapted_dense, drd
 from meshformer.layers.positions import rotated_part, rotation
 from meshformer.layers.routing import route_normalized
 from meshformer.layers.weights import weight
@@ -81,7 +80,7 @@ def _attention(x: mtf.Tensor, context: Context, reach: str, sharing: str) -> mtf
         context, rotary = _with_global_heads(context), context.shared.get("global_rotary")
         parts = "k" if context.hparams[GemmaConfig].gemma_keys_as_values else "kv"
 
-    def placed(x: mtf.Tensor, name: str) -> mtf.Tensor:
+    def normed_and_rotated(x: mtf.Tensor, name: str) -> mtf.Tensor:
         x = norm_heads(x, name, context)
         return ops.rotate(x, *rotary) if rotary else x
 
@@ -89,7 +88,7 @@ def _attention(x: mtf.Tensor, context: Context, reach: str, sharing: str) -> mtf
     q, *own = projections.project(x, "q" + projections.memory_parts)
     if own:
         values = _rms_norm(own[-1], mtf.ones(x.mesh, [context.dims.d_kv]), context)
-        memory = with_earlier_steps([placed(own[0], "k"), values], context)
+        memory = with_earlier_steps([normed_and_rotated(own[0], "k"), values], context)
     elif not (memory := context.shared.get(f"{reach}_memory", [])):
         raise MeshformerError(
             f"gemma_{reach}_reuse has no keys and values of its own. Put a gemma_{reach}_store "
@@ -97,7 +96,8 @@ def _attention(x: mtf.Tensor, context: Context, reach: str, sharing: str) -> mtf
         )
     if sharing == "store":
         context.shared[f"{reach}_memory"] = memory
-    return projections.output(attend_within_text(placed(q, "q"), memory, context, reach == "local"))
+    y = attend_within_text(normed_and_rotated(q, "q"), memory, context, reach == "local")
+    return projections.output(y)
 
 
 def _feed_forward(x: mtf.Tensor, context: Context, sharing: str) -> mtf.Tensor:
@@ -119,44 +119,41 @@ def _embedded_tokens(width: mtf.Dimension, context: Context) -> mtf.Tensor:
             f"the model has {context.vocab_size:,} ids, and its blocks' embeddings only {rows:,} "
             "(gemma_embedding_rows). Use the vocabulary that it was made for."
         )
-    divisor = context.hparams[TransformerConfig].vocab_divisor
-    vocab = mtf.Dimension("vocab", divisor * math.ceil(rows / divisor))
+    vocab = vocab_dim(rows, context.hparams)
     table = context.weight("per_layer_embedding", [vocab, width], width.size**-0.5)
     return ops.cast(ops.lookup(table, context.tokens.ids) * width.size**0.5, context.dtype)
 
 
-def _own_embedding(x: mtf.Tensor, context: Context) -> mtf.Tensor:
+def _per_layer_embedding(x: mtf.Tensor, context: Context) -> mtf.Tensor:
     """Computes the block's per-layer embedding, which is a gated linear unit.
 
     The gate reads the residual stream `x`. The linear half depends only on the token.
     """
-    (first, scale), d_model = context.shared["per_layer"], context.dims.d_model
+    (stack_input, scale), d_model = context.shared["per_layer"], context.dims.d_model
     width, activation = scale.shape[0], context.hparams[TransformerConfig].activation
     looked_up = _embedded_tokens(width, context)
-
-    def project(x: mtf.Tensor, reduced: mtf.Dimension, new: mtf.Dimension, name: str) -> mtf.Tensor:
-        return context.dense(x, reduced, new, name, context.adapter(name))
-
     with marking_matrices(x.graph):
-        projected = context.dense(first, d_model, width, "per_layer_input") * d_model.size**-0.5
+        projected = (
+            context.dense(stack_input, d_model, width, "per_layer_input") * d_model.size**-0.5
+        )
         linear = (_rms_norm(projected, scale, context) + looked_up) * 2**-0.5
-        gate = project(x, d_model, width, "per_layer_gate")
+        gate = adapted_dense(x, d_model, width, "per_layer_gate", context)
         hidden = ops.activate(GATES.get(activation, activation), gate, linear)
-        return project(hidden, width, d_model, "per_layer_output")
+        return adapted_dense(hidden, width, d_model, "per_layer_output", context)
 
 
 def _block(x: mtf.Tensor, context: Context, reach: str, sharing: str) -> mtf.Tensor:
-    def plus(x: mtf.Tensor, y: mtf.Tensor, name: str) -> mtf.Tensor:
+    def residual_sum(x: mtf.Tensor, y: mtf.Tensor, name: str) -> mtf.Tensor:
         return ops.residual(x, context.dropout(_norm(y, name, context)))
 
     with marking_matrices(x.graph):
         normed = _norm(x, "pre_attention", context)
         with tf1.variable_scope("att"):
             y = _attention(normed, context, reach, sharing)
-        x = plus(x, y, "post_attention")
-        x = plus(x, _feed_forward(x, context, sharing), "post_feed_forward")
+        x = residual_sum(x, y, "post_attention")
+        x = residual_sum(x, _feed_forward(x, context, sharing), "post_feed_forward")
     if "per_layer" in context.shared:
-        x = plus(x, _own_embedding(x, context), "post_per_layer")
+        x = residual_sum(x, _per_layer_embedding(x, context), "post_per_layer")
     # As in transformers, this scalar is stored with the model and never trained.
     scale = weight(x.mesh, "stream_scale", [mtf.Dimension("stream_scale", 1)], Constant(1.0))
     return x * ops.cast(ops.unstack(mtf.stop_gradient(scale))[0], x.dtype)

@@ -9,15 +9,10 @@ import math
 
 from meshformer import ops
 from meshformer.compat import mtf, tf1
-from meshformer.config.groups import (
-    AttentionConfig,
-    LatentAttentionConfig,
-    PositionsConfig,
-    TransformerConfig,
-)
+from meshformer.config.groups import LatentAttentionConfig, PositionsConfig
 from meshformer.config.registry import LAYERS
 from meshformer.errors import MeshformerError
-from meshformer.layers.attention import attend
+from meshformer.layers.attention import attend, has_bias
 from meshformer.layers.context import Context, repeatable
 from meshformer.layers.positions import rotation
 from meshformer.layers.projection import linear
@@ -176,9 +171,8 @@ class _LatentAttention:
         If `biased` is a letter, there is a bias under `use_bias`, or if `attention_bias` has that
         letter.
         """
-        hparams, bias = self._context.hparams, None
-        letters = hparams[AttentionConfig].attention_bias.replace("none", "")
-        if biased and (hparams[TransformerConfig].use_bias or biased in letters):
+        bias = None
+        if biased and has_bias(biased, self._context):
             bias = weight(x.mesh, f"{name}/bias", new, Constant(0.0))
         kernel = self._kernel(name, reduced, new)
         return linear(x, kernel, reduced, bias, self._context.adapter(name))

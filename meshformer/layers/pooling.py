@@ -2,6 +2,7 @@
 
 from meshformer.compat import mtf, tf
 from meshformer.layers.context import Tokens
+from meshformer.layers.mixing import times
 
 
 class Runs:
@@ -34,7 +35,7 @@ class Runs:
         """Averages [batch..., heads, length, d_kv] over each run, to one entry for each stretch."""
         if self._ends is not None:
             earlier = (mtf.shift(x, i, x.shape[-2], wrap=False) for i in range(1, self._run.size))
-            x = mtf.multiply(sum(earlier, x), mtf.cast(self._ends, x.dtype), output_shape=x.shape)
+            x = times(sum(earlier, x), self._ends)
         return mtf.reduce_mean(self._stretches(x, -2), reduced_dim=self._run)
 
     def key_segment(self) -> mtf.Tensor | None:

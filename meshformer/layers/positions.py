@@ -20,10 +20,10 @@ def relative_buckets(buckets: int, reach: int, causal: bool) -> NDArray[np.int32
     """
     distance = np.arange(-reach, reach + 1)
     if causal:
-        size, first = np.maximum(-distance, 0), 0 * distance
+        size, first = np.maximum(-distance, 0), np.zeros_like(distance)
     else:
         buckets //= 2
-        size, first = np.abs(distance), buckets * (distance > 0)
+        size, first = np.abs(distance), np.where(distance > 0, buckets, 0)
     exact = buckets // 2
     if reach <= exact:
         raise MeshformerError(
@@ -48,7 +48,7 @@ def rotated_part(d_kv: mtf.Dimension, share: float) -> mtf.Dimension:
     if width % 2 or not width:
         raise MeshformerError(
             f"partial_rotary_factor={share} rotates {width} of a head's {d_kv.size} entries. They "
-            "turn in pairs, so choose a factor that gives an even number above 0."
+            "rotate in pairs, so choose a factor that gives an even number above 0."
         )
     return d_kv if share == 1 else mtf.Dimension("rotated", width)
 

@@ -48,6 +48,15 @@ class _Level(NamedTuple):
     admitted: mtf.Tensor
 
 
+def one_hot_choices(choices: mtf.Tensor, experts: mtf.Dimension) -> mtf.Tensor:
+    """Returns float32 one-hot vectors along `experts`. A dropped choice, -1, gives zeros."""
+
+    def one_hot(choices: tf.Tensor) -> tf.Tensor:
+        return tf.one_hot(choices, experts.size)
+
+    return ops.local(one_hot, [choices], [*choices.shape, experts], tf.float32)
+
+
 def _capacity(tokens: int, factor: float, experts: int, least: int) -> int:
     return min(tokens, max(least, int(tokens * factor / experts)))
 
@@ -71,7 +80,7 @@ def _groups(context: Context, experts: int, least: int = 1) -> ops.Groups | None
     if microbatches > 1 and tokens % size:
         raise MeshformerError(
             f"a microbatch of {counted(tokens, 'token')} would cut through a group of {size}, and "
-            "change which are dropped. Lower num_microbatches or moe_group_size, or set "
+            "so change which tokens are dropped. Lower num_microbatches or moe_group_size, or set "
             "moe_padding_takes_capacity=false."
         )
     factor = (
@@ -83,13 +92,13 @@ def _groups(context: Context, experts: int, least: int = 1) -> ops.Groups | None
     return ops.Groups(size, stride, _capacity(size, factor, experts, least))
 
 
-def _competing(context: Context) -> mtf.Tensor:
+def _competing_tokens(context: Context) -> mtf.Tensor:
     """Returns a mask of the tokens that take up capacity, which may include the padding."""
     config, real = context.hparams[ExpertsConfig], context.tokens.real
     return mtf.ones_like(real) if config.moe_padding_takes_capacity else real
 
 
-def _standing(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
+def _kept_choices(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
     """Returns a factor for each gate: 1 to keep the choice, and 0 to withdraw it.
 
     The first choice is always kept. `moe_second_policy_train` or `moe_second_policy_eval` decides
@@ -100,7 +109,9 @@ def _standing(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
         policy, threshold = config.moe_second_policy_train, config.moe_second_threshold_train
     else:
         policy, threshold = config.moe_second_policy_eval, config.moe_second_threshold_eval
-    policy, inputs = "all" if config.moe_dropless else policy, [gates]
+    if config.moe_dropless:
+        policy = "all"
+    inputs = [gates]
     if policy == "random" and context.training:
         varied = gates.shape.dims[len(context.dims.batch) :]
         inputs.append(ops.uniform(context.noise.row_seeds, context.noise.salt(), varied))
@@ -119,7 +130,7 @@ def _standing(gates: mtf.Tensor, context: Context) -> mtf.Tensor:
     return ops.local(standing, inputs, *like(gates))
 
 
-def _rule(config: ExpertsConfig, experts: int) -> ChoiceRule:
+def _choice_rule(config: ExpertsConfig, experts: int) -> ChoiceRule:
     count = min(experts, config.experts_per_token)
     groups, top_groups = config.moe_expert_groups, config.moe_top_groups
     if groups > 1 and (experts % groups or experts < 2 * groups):
@@ -139,7 +150,7 @@ def _rule(config: ExpertsConfig, experts: int) -> ChoiceRule:
     return ChoiceRule(count, config.moe_scores == "sigmoid", normalizes, groups, top_groups)
 
 
-def _level(
+def _route_level(
     logits: mtf.Tensor,
     context: Context,
     groups: ops.Groups | None,
@@ -153,18 +164,20 @@ def _level(
     """
     config, experts = context.hparams[ExpertsConfig], [logits.shape[-1]]
     width, choice = experts[0].size, "inner_choice" if outer else "choice"
-    probabilities, gates, choices = ops.choose(logits, choice, _rule(config, width), scales, bias)
-    standing = _standing(gates, context)
-    gates *= standing
+    probabilities, gates, choices = ops.choose(
+        logits, choice, _choice_rule(config, width), scales, bias
+    )
+    kept = _kept_choices(gates, context)
+    gates *= kept
 
-    def withdraw(choices: tf.Tensor, standing: tf.Tensor) -> tf.Tensor:
-        return tf.where(standing > 0, choices, -1)
+    def withdraw(choices: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
+        return tf.where(kept > 0, choices, -1)
 
     def within(choices: tf.Tensor, teams: tf.Tensor) -> tf.Tensor:
         teams = teams[..., None]
         return tf.where((choices >= 0) & (teams >= 0), teams * width + choices, -1)
 
-    wanted = admitted = choices = ops.local(withdraw, [choices, standing], *like(choices))
+    wanted = admitted = choices = ops.local(withdraw, [choices, kept], *like(choices))
     if outer:
         gates *= outer.gates
         wanted, admitted = (
@@ -173,14 +186,14 @@ def _level(
         )
         experts.insert(0, mtf.Dimension("outer_experts", config.moe_expert_x))
     if groups:
-        seated, shares = ops.admit(admitted, _competing(context), experts, groups)
-        admitted = admitted if config.moe_dropless else seated
+        within_capacity, shares = ops.admit(admitted, _competing_tokens(context), experts, groups)
+        admitted = admitted if config.moe_dropless else within_capacity
         factor = config.moe_loss_coef * width / (outer.gates.shape[-1].size if outer else 1)
         context.add_loss("moe_balance_loss", mtf.reduce_sum(probabilities * shares) * factor)
     return _Level(gates, wanted, admitted)
 
 
-def _report(level: _Level, experts: int, context: Context) -> mtf.Tensor:
+def _report_loads(level: _Level, experts: int, context: Context) -> mtf.Tensor:
     """Adds the metrics of routing, and returns how often real tokens chose each expert.
 
     The metrics are each expert's share of those choices, and the share that was dropped.
@@ -229,8 +242,8 @@ def route(x: mtf.Tensor, context: Context, scales_experts: bool = False) -> Rout
     # The bias has no gradient. It is a weight so that it is frozen, copied and exported like one.
     is_biased = config.moe_scores == "sigmoid"
     bias = weight(x.mesh, "choice_bias", dims, Constant(0.0)) if is_biased else None
-    level = _level(logits, context, groups, scales=scales, bias=bias)
-    loads = _report(level, count, context)
+    level = _route_level(logits, context, groups, scales=scales, bias=bias)
+    loads = _report_loads(level, count, context)
     if bias and context.training and config.moe_balance_rate:
         BiasedLoads(loads, bias)
     experts = [mtf.Dimension("experts", count)]
@@ -257,21 +270,18 @@ def route_in_two_levels(x: mtf.Tensor, context: Context) -> Routing:
     team = mtf.Dimension("expert_x_unsplit", teams)
     member = mtf.Dimension("expert_y_unsplit", members)
     groups = _groups(context, teams, SMALLEST_HMOE_CAPACITY)
-    outer = _level(_router(x, "dense", [team], context), context, groups)
+    outer = _route_level(_router(x, "dense", [team], context), context, groups)
 
     # Both levels are routed on the token's own device, so it is sent only to experts that admit it.
-    def one_hot(choices: tf.Tensor) -> tf.Tensor:
-        return tf.one_hot(choices, teams)
-
-    chosen = ops.local(one_hot, [outer.wanted], [*outer.wanted.shape, team], tf.float32)
+    chosen = one_hot_choices(outer.wanted, team)
     logits = _router(x, "dense_1", [team, member], context)
     logits = ops.contract(chosen, logits, [*outer.wanted.shape, member])
     if groups:
         factor = config.moe_capacity_factor_second_level
         capacity = _capacity(groups.capacity, factor, members, SMALLEST_HMOE_CAPACITY)
         groups = dataclasses.replace(groups, capacity=capacity)
-    inner = _level(logits, context, groups, outer)
-    _report(inner, teams * members, context)
+    inner = _route_level(logits, context, groups, outer)
+    _report_loads(inner, teams * members, context)
 
     def members_first(choices: tf.Tensor) -> tf.Tensor:
         return tf.where(choices >= 0, choices % members * teams + choices // members, -1)

@@ -80,14 +80,14 @@ def _pipeline(layer_types: list[str], stages: int, rounds: int) -> Repeats:
         stack = tf1.get_variable_scope().name.rpartition("/")[2] or "stack"
         asked = f"{stages} stages of {rounds} rounds" if rounds > 1 else f"{stages} stages"
         remedy = "No group of them repeats, so remove the layout's rule for layers."
-        if counts[1:]:
+        if len(counts) > 1:
             remedy = (
                 f"They can be cut into {either(counts[1:])}: make the number of stages times "
                 "pipeline_rounds one of those."
             )
         raise MeshformerError(
             f"a pipeline of {asked} needs {wanted} equal groups of layers, and the {stack}'s "
-            f"{counted(len(layers), 'layer is', 'layers are')} not that.\n{remedy}"
+            f"{counted(len(layers), 'layer')} cannot be divided in that way.\n{remedy}"
         )
     return Repeats(0, len(layers) // counts[-1], counts[-1])
 

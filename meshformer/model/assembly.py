@@ -28,9 +28,13 @@ def model_name(model: "type[MtfModel] | str") -> str:
     return MODELS.name_of(model) or snake_case(model.__name__)
 
 
+def _allows_xla(mesh_impl: str) -> bool:
+    return mesh_impl == "auto" or resolve_mesh_impl(mesh_impl) == "xla"
+
+
 def require_xla(hparams: HParams) -> None:
     mesh_impl = hparams[MeshConfig].mesh_impl
-    if mesh_impl != "auto" and resolve_mesh_impl(mesh_impl) != "xla":
+    if not _allows_xla(mesh_impl):
         raise MeshformerError(
             f"only the XLA mesh has stored programs, and mesh_impl is {mesh_impl}. "
             "Add --hparams=mesh_impl=xla."
@@ -48,7 +52,7 @@ def target_for(hparams: HParams, target: Target) -> Target:
 def _mesh_impl(config: MeshConfig) -> str:
     if not config.exact:
         return config.mesh_impl
-    if config.mesh_impl != "auto" and resolve_mesh_impl(config.mesh_impl) != "xla":
+    if not _allows_xla(config.mesh_impl):
         raise MeshformerError(
             f"exact=true runs on the XLA mesh, and mesh_impl is {config.mesh_impl}. Set "
             "mesh_impl=auto."
@@ -83,8 +87,7 @@ def _may_only_predict(hparams: HParams, model: "type[MtfModel] | str") -> bool:
     """
     config = hparams[MeshConfig]
     is_ours = model in BUILT_IN_MODELS and not user_entries(hparams, str(model))
-    is_xla = config.mesh_impl == "auto" or resolve_mesh_impl(config.mesh_impl) == "xla"
-    return is_ours and is_xla and config.layout != AUTO_LAYOUT
+    return is_ours and _allows_xla(config.mesh_impl) and config.layout != AUTO_LAYOUT
 
 
 def _for_predicting(
@@ -125,6 +128,7 @@ def open_model(
     train, as its attribute `trains` shows.
     """
     hparams[ScheduleConfig].note_given_rate()
+    # Computing one rate finds a mistake in the schedule before anything is compiled.
     learning_rate(hparams, 0)
     refuse_unread(hparams, model_name(model))
     source: ProgramSource

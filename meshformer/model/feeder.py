@@ -69,7 +69,7 @@ class Feeder:
         self.example: Batch | None = self.formats[first_mode].example_batch()
         self.model: ModelSpec | None = None
         self.is_stateful = False
-        self._roomy: set[tuple[Step, Signature]] = set()
+        self._known_to_fit: set[tuple[Step, Signature]] = set()
         if self.example:
             self._adopt(source.model_spec(self.example, first_mode, trusted=True))
 
@@ -117,15 +117,17 @@ class Feeder:
         """Checks a batch of any size, and pads its lengths."""
         self.build(batch, mode)
         arrays = self.formats[mode].prepare_batch(self._typed(batch), self._source.shapes.lengths)
-        is_strict = mode == ModeKeys.TRAIN and not self._hparams[OptimizerConfig].max_skipped_steps
-        for name, array in arrays.items() if is_strict else ():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+        must_be_finite = (
+            mode == ModeKeys.TRAIN and not self._hparams[OptimizerConfig].max_skipped_steps
+        )
+        for name, array in arrays.items():
+            if must_be_finite and array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise MeshformerError(
-                    f"{name} holds NaN or infinity. Mend it, or set max_skipped_steps."
+                    f"{name} holds NaN or infinity. Correct the data, or set max_skipped_steps."
                 )
         return arrays
 
-    def _full_rows(
+    def _padded_rows(
         self, real: int, rows: int | None, parts: int, row_multiple: int, is_opaque: bool
     ) -> int:
         """Returns the number of rows to which a batch of `real` rows is padded.
@@ -144,8 +146,8 @@ class Feeder:
         if is_opaque:
             if real % parts or (self.is_stateful and real != usual):
                 raise MeshformerError(
-                    f"a batch of {counted(real, 'row')} must be filled up for microbatches or a "
-                    "carried state, and the model's scalar loss would count the filling. Return "
+                    f"a batch of {counted(real, 'row')} must be padded for microbatches or a "
+                    "carried state, and the model's scalar loss would count the padding. Return "
                     "the loss with its batch dimension, or mask it by row_mask and set "
                     "self.loss_weight."
                 )
@@ -164,10 +166,10 @@ class Feeder:
         rows = max(1, rows // self.formats[mode].passes)
         feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
         scalars = step_scalars(self._hparams) if mode == ModeKeys.TRAIN else {}
-        if (key := (STEPS[mode], signature_of(feed | scalars))) not in self._roomy:
+        if (key := (STEPS[mode], signature_of(feed | scalars))) not in self._known_to_fit:
             with naming_features(batch):
                 self._source.require_memory(*key)
-            self._roomy.add(key)
+            self._known_to_fit.add(key)
 
     def feeds(
         self,
@@ -187,13 +189,14 @@ class Feeder:
         form = self.model.loss_form if self.model else None
         is_opaque = form == LossForm.OPAQUE and mode != ModeKeys.PREDICT
         wanted, multiple = rows, self._source.shapes.row_multiple
-        rows = self._full_rows(row_count(prepared), wanted, parts, multiple, is_opaque)
+        rows = self._padded_rows(row_count(prepared), wanted, parts, multiple, is_opaque)
         if mode == ModeKeys.TRAIN and self._hparams[MeshConfig].exact:
-            unsplit = self._full_rows(row_count(prepared), wanted, parts, 1, is_opaque)
+            unsplit = self._padded_rows(row_count(prepared), wanted, parts, 1, is_opaque)
             if unsplit != rows:
                 raise MeshformerError(
-                    f"exact=true cannot fill a batch of {unsplit} rows up for the mesh, since that "
-                    f"would change its bits. Make batch_size a multiple of {multiple * parts}."
+                    f"exact=true cannot fill a batch of {unsplit} rows with padding, since that "
+                    "would change the last bits of the results. Make batch_size a multiple of "
+                    f"{multiple * parts}."
                 )
         if rows * sum(array[0].nbytes for array in prepared.values()) > _LARGE_FEED_BYTES:
             self.require_memory(mode, prepared, rows)

@@ -64,11 +64,19 @@ class Totals:
     def means(self) -> Logs:
         # The cross-entropy is reported as the perplexity, and is most often the loss too.
         # A name that begins with an underscore is a sum that only the task's `summarize` reads.
-        sums = {n: x for n, x in self._sums.items() if n != "cross_entropy" and n[:1] != "_"}
+        sums = {
+            name: x
+            for name, x in self._sums.items()
+            if name != "cross_entropy" and not name.startswith("_")
+        }
         return {name: total / count if count else total for name, (total, count) in sums.items()}
 
     def report(self) -> Logs:
         """Returns the means, and the metrics that the task derives, such as the perplexity."""
         logs = self.means()
-        made = self._task.summarize(self._sums) if self._task else {}
-        return logs | made | logs | ({} if self.tokens is None else {"tokens": self.tokens})
+        if self._task:
+            for name, value in self._task.summarize(self._sums).items():
+                logs.setdefault(name, value)
+        if self.tokens is not None:
+            logs["tokens"] = self.tokens
+        return logs

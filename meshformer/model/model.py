@@ -98,7 +98,7 @@ class Model:
 
     def _require_training(self) -> None:
         if not self.trains:
-            raise MeshformerError("this model can only predict so far. Call prepare_to_train.")
+            raise MeshformerError("this model was opened only to predict. Call prepare_to_train.")
 
     # Variables.
 
@@ -132,12 +132,12 @@ class Model:
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: weight.spec.shape for name, weight in self.weights().items()}
 
-    def _stand_ins(self) -> Mapping[str, VariableSpec]:
+    def _averages_in_use(self) -> Mapping[str, VariableSpec]:
         """Maps each weight's name to its moving average, if the model uses the averages."""
         return self._averages if self.uses_averages else {}
 
     def get_weights(self, averaged: bool = False) -> dict[str, np.ndarray]:
-        names, averages = self.weights(), self._stand_ins() if averaged else {}
+        names, averages = self.weights(), self._averages_in_use() if averaged else {}
         whole = {n: self.backend.whole(averages[n].name if n in averages else n) for n in names}
         return whole if self.trains else {n: x.astype(np.float32) for n, x in whole.items()}
 
@@ -179,9 +179,10 @@ class Model:
         self._declare()
         if step.trains or step.kind == "evaluate":
             self._require_training()
-        self._changing_steps += step.kind in ("train", "accumulate", "evaluate", "predict")
-        stand_ins = {} if step.trains else self._stand_ins()
-        if (key := (step, signature, bool(stand_ins))) not in self.loaded:
+        if step.kind in ("train", "accumulate", "evaluate", "predict"):
+            self._changing_steps += 1
+        averages = {} if step.trains else self._averages_in_use()
+        if (key := (step, signature, bool(averages))) not in self.loaded:
             if step.kind == "train" and self.weights() and not self.variables(Role.WEIGHT):
                 raise MeshformerError("frozen_weights leaves no weight to train. Remove a pattern.")
             with (
@@ -190,7 +191,7 @@ class Model:
                 naming_features(batch) if batch else contextlib.nullcontext(),
             ):
                 program = self.programs.program(step, signature)
-                specs = (stand_ins.get(name, spec) for name, spec in program.variables.items())
+                specs = (averages.get(name, spec) for name, spec in program.variables.items())
                 program = dataclasses.replace(program, variables={x.name: x for x in specs})
                 rows = None if step.cache else self._partition_of_rows(rows_of(signature))
                 self.loaded[key] = program, self.backend.load(program, rows)

@@ -66,7 +66,7 @@ class CachedPrograms:
             self._compiler()
         self._prefix = "kernels-" if has_cpu_kernels() else ""
 
-    def _kept(self, name: str, make: Callable[[ProgramSource], Any]) -> Any:
+    def _cached(self, name: str, make: Callable[[ProgramSource], Any]) -> Any:
         """Returns the cached JSON document `name`, or makes it if it is missing or damaged."""
         path = self._folder / f"{self._prefix}{name}.json.gz"
         with contextlib.suppress(OSError, EOFError, zlib.error):
@@ -90,7 +90,7 @@ class CachedPrograms:
             variables = variables_document(spec.variables)
             return {"variables": variables, "dimensions": sorted(spec.dimensions)}
 
-        stored = self._kept("model", make)
+        stored = self._cached("model", make)
         with contextlib.suppress(OSError):
             os.utime(self._folder)
         variables = variables_from(stored["variables"], self.shapes.mesh)
@@ -100,10 +100,10 @@ class CachedPrograms:
         """Does nothing, since programs are checked when they are compiled and when loaded."""
 
     def reads_in_parts(self, cache: CacheShape) -> bool:
-        return self._kept("reads_in_parts", lambda compiler: compiler.reads_in_parts(cache))
+        return self._cached("reads_in_parts", lambda compiler: compiler.reads_in_parts(cache))
 
     def is_recurrent(self, cache: CacheShape) -> bool:
-        return self._kept("is_recurrent", lambda compiler: compiler.is_recurrent(cache))
+        return self._cached("is_recurrent", lambda compiler: compiler.is_recurrent(cache))
 
     def program(self, step: Step, signature: Signature) -> Program:
         def make(compiler: ProgramSource) -> Document:
@@ -111,6 +111,6 @@ class CachedPrograms:
             variables = variables_document(program.variables)
             return program_document(program) | {"code": program.code, "variables": variables}
 
-        stored = self._kept(program_key(step, signature), make)
+        stored = self._cached(program_key(step, signature), make)
         variables = variables_from(stored["variables"], self.shapes.mesh)
         return program_from(stored, stored["code"], signature, variables)

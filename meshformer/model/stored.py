@@ -235,7 +235,7 @@ class StoredPrograms:
         self._folder, self._index = next((f, index) for other, f, index in found if not other)
         if (config := hparams[MeshConfig]).layout == AUTO_LAYOUT:
             config.assign(Origin.DERIVED, layout=self._index["hparams"]["layout"])
-        self._sets = [
+        self._matching = [
             (folder, index)
             for other, folder, index in found
             if not other and index["hparams"]["layout"] == config.layout
@@ -270,15 +270,15 @@ class StoredPrograms:
         """Does nothing, since there is no graph. The back end checks the compiled program."""
 
     def reads_in_parts(self, cache: CacheShape) -> bool:
-        return any(key.startswith("extend-") for _, x in self._sets for key in x["programs"])
+        return any(key.startswith("extend-") for _, x in self._matching for key in x["programs"])
 
     def is_recurrent(self, cache: CacheShape) -> bool:
         start = f"{cache.prefix}/{RECURRENT_ENTRY}"
-        return any(name.startswith(start) for _, x in self._sets for name in x["variables"])
+        return any(name.startswith(start) for _, x in self._matching for name in x["variables"])
 
     def program(self, step: Step, signature: Signature) -> Program:
         key = program_key(step, signature)
-        for folder, index in self._sets:
+        for folder, index in self._matching:
             if stored := index["programs"].get(key):
                 try:
                     code = gzip.decompress((folder / f"{key}.mlir.gz").read_bytes()).decode()

@@ -11,18 +11,18 @@ from meshformer.config.options import Origin
 from meshformer.config.registry import BUILT_IN_MODELS
 from meshformer.errors import MeshformerError
 from meshformer.program.schedule import FACTORS
+from meshformer.program.shapes import EXPERT_LAYERS
 
 _ATTENTION = {"att", "self_att", "local_att", "local_self_att", "enc_att", "compressed_att"}
 _ATTENTION |= {"nope_att", "local_nope_att"}
-_EXPERTS = {"moe", "moe_1d", "hmoe", "moe_2d"}
 _GEMMA = set(GEMMA_LAYERS)
 _GEMMA_LOCAL = {name for name in _GEMMA if "local" in name}
 _ANY_ATTENTION = {*_ATTENTION, *_GEMMA, "latent_att"}
 # Maps a pattern of hparam names to the layer types that read those hparams.
 _READ_BY_LAYERS = {
     "d_ff|relu_dropout.*": {"drd", *_GEMMA},
-    "moe_.*": _EXPERTS | _GEMMA,
-    "moe_shared_.*": _EXPERTS,
+    "moe_.*": EXPERT_LAYERS | _GEMMA,
+    "moe_shared_.*": EXPERT_LAYERS,
     "moe_num_experts": {"moe", "moe_1d", *_GEMMA},
     "moe_expert_[xy]|moe_capacity_factor_second_level": {"hmoe", "moe_2d"},
     "local_attention_.*": {"local_att", "local_self_att", "local_nope_att", *_GEMMA_LOCAL},
@@ -37,7 +37,7 @@ _READ_BY_LAYERS = {
     "query_pre_attn_scalar": _ATTENTION | _GEMMA,
     "(encoder_|decoder_)?num_heads|d_kv|attention_dropout.*|extra_logit": _ANY_ATTENTION,
 }
-_LAYERS = {"drd", "lstm", "none", "delta_net", *_ANY_ATTENTION, *_EXPERTS}
+_LAYERS = {"drd", "lstm", "none", "delta_net", *_ANY_ATTENTION, *EXPERT_LAYERS}
 _TASKS_WITH_GROUPS = ("dpo", "distill", "grpo")
 _OWN_LOSS = (*_TASKS_WITH_GROUPS, "reward")
 # Each entry has a pattern of hparam names, the hparam that decides whether they are read, and the
@@ -118,7 +118,7 @@ def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
         return f"the task is not {owner}"
     if name in ("label_smoothing", "z_loss") and task in _OWN_LOSS:
         return f"the task {task} has no cross-entropy"
-    could_have_experts = is_ours and layers & _GEMMA and not layers & _EXPERTS
+    could_have_experts = is_ours and layers & _GEMMA and not layers & EXPERT_LAYERS
     if name.startswith("moe_") and could_have_experts and not values["gemma_experts"]:
         return "gemma_experts is false"
     if is_ours and name in _READ_WITH and not values[_READ_WITH[name]]:
@@ -129,16 +129,16 @@ def _why_unread(name: str, hparams: HParams, is_our_model: bool) -> str | None:
     if name.startswith("learning_rate") or (name == "hidden_size" and is_ours):
         if name in _read_by_the_schedule(hparams[ScheduleConfig]):
             return None
-        is_width = name == "hidden_size"
-        return (
-            "the model's width is d_model"
-            if is_width
-            else _why_not_in_schedule(name, hparams[ScheduleConfig])
-        )
-    for pattern, decider, needed in _READ_IN_TRAINING + _READ_BY_THE_MODEL * is_ours:
+        if name == "hidden_size":
+            return "the model's width is d_model"
+        return _why_not_in_schedule(name, hparams[ScheduleConfig])
+    rules = _READ_IN_TRAINING + _READ_BY_THE_MODEL if is_ours else _READ_IN_TRAINING
+    for pattern, decider, needed in rules:
         if re.fullmatch(pattern, name) and (value := values[decider]) not in needed:
             return f"{decider} is {value}, and it needs {' or '.join(map(str, needed))}"
-    for pattern, readers in _READ_BY_LAYERS.items() if is_ours else ():
+    if not is_ours:
+        return None
+    for pattern, readers in _READ_BY_LAYERS.items():
         if re.fullmatch(pattern, name) and not layers & readers:
             lists = " or ".join(f"{stack}_layers" for stack in stacks)
             return f"there is no {min(readers, key=lambda x: (len(x), x))} layer in {lists}"

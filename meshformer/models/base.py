@@ -85,7 +85,7 @@ class MtfModel(BatchFormat):
     def batch_first(self, x: mtf.Tensor, rows: int, what: str) -> mtf.Tensor:
         batch = self.batch_dims(rows)
         if not set(batch) <= set(x.shape.dims):
-            raise MeshformerError(f"{what} must have the batch dimension, and is {x.shape}.")
+            raise MeshformerError(f"{what} must have the batch dimension, and has {x.shape}.")
         return ops.transpose(x, [*batch, *(dim for dim in x.shape.dims if dim not in batch)])
 
     def noise(self, features: Features, mesh: mtf.Mesh, rows: int) -> Noise:
@@ -143,9 +143,13 @@ class MtfModel(BatchFormat):
 
     def add_metric(self, name: str, values: mtf.Tensor, features: Features) -> None:
         """Reports the mean of `values` over the real rows of every batch."""
-        if name == "loss":
-            raise MeshformerError('"loss" is taken. Give the metric another name.')
+        check_metric_name(name)
         self.metrics[name] = self.mean(values, features)
+
+
+def check_metric_name(name: str) -> None:
+    if name == "loss":
+        raise MeshformerError('the name "loss" is taken by the loss. Give the metric another name.')
 
 
 def ratio(mean: Mean) -> mtf.Tensor:

@@ -48,7 +48,7 @@ def multi_label_metrics(
         return _tallies(tf.cast(logits > 0, tf.float32), tf.cast(wanted > 0.5, tf.float32), real)
 
     dims = [mtf.Dimension("tallies", 2 + 2 * len(labels))]
-    return _from_tallies(ops.count(tally, [*_whole(guesses, wanted), real], dims), labels)
+    return _from_tallies(ops.count(tally, [*_with_all_labels(guesses, wanted), real], dims), labels)
 
 
 def regression_metrics(
@@ -62,12 +62,14 @@ def regression_metrics(
         return _joined([tf.ones_like(error), error, x, y, x * x, y * y, x * y], real)
 
     dims = [mtf.Dimension("tallies", 2 + len(names))]
-    by_row = ops.local(tally, [*_whole(guesses, wanted), real], [*real.shape, *dims], tf.float32)
+    by_row = ops.local(
+        tally, [*_with_all_labels(guesses, wanted), real], [*real.shape, *dims], tf.float32
+    )
     count, *sums = ops.unstack(mtf.reduce_sum(by_row, output_shape=dims))
     return {name: Mean(total, count) for name, total in zip(["mae", *names], sums, strict=True)}
 
 
-def _whole(*tensors: mtf.Tensor) -> list[mtf.Tensor]:
+def _with_all_labels(*tensors: mtf.Tensor) -> list[mtf.Tensor]:
     """Gives each device all of the classes, even where a layout splits them."""
     return [mtf.rename_dimension(x, "labels", "all_labels") for x in tensors]
 

@@ -11,7 +11,7 @@ from meshformer.config.registry import MODELS
 from meshformer.config.teacher import teacher_of
 from meshformer.errors import MeshformerError
 from meshformer.layers.context import Context, Mean
-from meshformer.models.base import Features, MtfModel, ratio
+from meshformer.models.base import Features, MtfModel, check_metric_name, ratio
 from meshformer.models.heads import Factors
 from meshformer.models.tokens import TokenFeature
 from meshformer.ops import divergence
@@ -50,7 +50,7 @@ class Outputs:
         self._targets, self._factors, self._context = targets, factors, context
         self._run_again, self._size = run_again, targets.problem.vocab_size["targets"]
         # The denominator of the loss's terms so far: the number of either tokens or rows.
-        self._counted: mtf.Tensor | None = None
+        self._loss_count: mtf.Tensor | None = None
 
     @functools.cached_property
     def reference(self) -> "Outputs":
@@ -118,27 +118,31 @@ class Outputs:
         """Returns the logits, [batch, length, vocab]. They are large: prefer `log_probs`."""
         return vocabulary_logits(self._factors, self._size)
 
-    def _at(self, temperature: float) -> divergence.Factors:
+    def _factors_at(self, temperature: float) -> divergence.Factors:
         """Returns the factors and the cap of the logits divided by `temperature`."""
         x, table, bias, cap = self._factors
         if temperature == 1:
             return x, table, bias, cap
-        return x / temperature, table, bias and bias / temperature, cap / temperature
+        x = x / temperature
+        return x, table, None if bias is None else bias / temperature, cap / temperature
 
     def log_probs(self, temperature: float = 1.0) -> mtf.Tensor:
         """Returns each target's log-probability, [batch, length], with 0.0 where `mask` is 0."""
         # Dividing the factors is cheaper than dividing the logits. Exact mode divides the logits
         # anyway, to round as the sampler does.
-        early, late = (1, temperature) if graph_state(self.mask.graph).exact else (temperature, 1)
-        x, table, bias, cap = self._at(early)
-        return ops.token_log_probs(x, table, self._ids, self._size, bias, cap, late) * self.mask
+        exact = graph_state(self.mask.graph).exact
+        of_factors, of_logits = (1, temperature) if exact else (temperature, 1)
+        x, table, bias, cap = self._factors_at(of_factors)
+        return (
+            ops.token_log_probs(x, table, self._ids, self._size, bias, cap, of_logits) * self.mask
+        )
 
     def scores(self) -> list[mtf.Tensor]:
         """Returns the most likely id and the target's cross-entropy at each position.
 
         Neither has a gradient.
         """
-        x, table, bias, cap = self._at(1)
+        x, table, bias, cap = self._factors_at(1)
         return ops.token_losses(x, table, self._ids, self._size, bias, cap)
 
     def _sum(self, values: mtf.Tensor, weighted: bool) -> Mean:
@@ -159,14 +163,14 @@ class Outputs:
         All terms must have the same count, since microbatches could not be added up otherwise.
         """
         model, losses, length = self._model, self._context.losses, self.mask.shape[-1].size
-        if self._counted is not None and self._counted is not mean.count:
+        if self._loss_count is not None and self._loss_count is not mean.count:
             raise MeshformerError(
                 "the loss has a mean over tokens and a mean over rows, which microbatches could "
                 "not add up. Give all its terms one value for each token, or all one for each row."
             )
         model.loss_weight, model.token_count, total = mean.count, self._token_count, mean.total
-        if self._counted is None:
-            self._counted = mean.count
+        if self._loss_count is None:
+            self._loss_count = mean.count
             # The layers' losses, such as the one that balances experts, are sums over tokens.
             for name, loss in losses.items():
                 model.metrics[name] = Mean(loss, self._token_count)
@@ -184,8 +188,7 @@ class Outputs:
 
     def add_metric(self, name: str, values: mtf.Tensor) -> None:
         """Reports the mean of `values`, which are [batch, length] or [batch] as for `mean`."""
-        if name == "loss":
-            raise MeshformerError('"loss" is taken. Give the metric another name.')
+        check_metric_name(name)
         self._model.metrics[name] = self._sum(values, weighted=False)
 
     def divergence(self, other: "Outputs", beta: float, temperature: float = 1.0) -> mtf.Tensor:
@@ -194,7 +197,7 @@ class Outputs:
         `other` is the `teacher` or the `reference`. The result is a mean over the targets where
         `mask` is 1. With a `beta` of 0 it is KL(other ‖ self), and with 1 it is KL(self ‖ other).
         """
-        sides = self._at(temperature), other._at(temperature)
+        sides = self._factors_at(temperature), other._factors_at(temperature)
         total = divergence.divergence(*sides, self._token_weights, other._size, beta)
         return self._as_loss(Mean(total, self._token_count))
 
@@ -204,7 +207,7 @@ class Outputs:
         In training it includes label smoothing and `z_loss`. In evaluation it also reports the
         perplexity and the accuracy.
         """
-        (x, table, bias, cap), training = self._at(1), self._context.training
+        (x, table, bias, cap), training = self._factors_at(1), self._context.training
         config, count = self._model.hparams[TaskConfig], self._token_count
         total, best = ops.softmax_loss(
             x,

@@ -15,7 +15,7 @@ from meshformer.ops.hashing import fold
 from meshformer.program.shared_prompts import SHARED
 
 
-def _rows(features: Features, name: str) -> tf.Tensor | None:
+def _int_feature(features: Features, name: str) -> tf.Tensor | None:
     """Returns a feature as int32 [batch, length], without Tensor2Tensor's two axes of size 1."""
     if name not in features:
         return None
@@ -43,23 +43,23 @@ class TokenFeature:
         name: str,
     ) -> None:
         self._model, self._mesh, self.problem, self.mode = model, mesh, problem, model.mode
+        self.name = name
         # A model may have replaced the fed features by its own, whose segments the host has not
         # counted.
-        self.name = name
         self._is_fed = isinstance(features, FedFeatures) and f"{name}_mask" in features
-        ids = _rows(features, name)
+        ids = _int_feature(features, name)
         if ids is None or ids.shape.rank != 2 or not ids.shape.is_fully_defined():
             raise MeshformerError(f'features["{name}"] must be [batch, length], of known size.')
         self._ids: tf.Tensor = ids
         self.rows, length = ids.shape
         if length > (limit := model.hparams.context_length()):
             raise MeshformerError(f"{name} has rows of {length} tokens, and the limit is {limit}.")
-        self._segment = _rows(features, f"{name}_segmentation")
-        self._position = _rows(features, f"{name}_position")
-        self._start = _rows(features, f"{name}_start")
-        self._types = _rows(features, f"{name}_type")
+        self._segment = _int_feature(features, f"{name}_segmentation")
+        self._position = _int_feature(features, f"{name}_position")
+        self._start = _int_feature(features, f"{name}_start")
+        self._types = _int_feature(features, f"{name}_type")
         self._shared = features[SHARED] if name == "targets" and SHARED in features else None
-        real = _rows(features, f"{name}_mask")
+        real = _int_feature(features, f"{name}_mask")
         if real is None and self._segment is not None:
             real = tf.minimum(self._segment, 1)
         elif real is None:
@@ -116,9 +116,9 @@ class TokenFeature:
         tokens = Tokens(
             self.imported(ids), position, real, query_segment, key_segment, types, length
         )
-        return tokens if self._shared is None else self._sharing(tokens, self._shared)
+        return tokens if self._shared is None else self._with_shared_prompt(tokens, self._shared)
 
-    def _sharing(self, tokens: Tokens, shared: tf.Tensor) -> Tokens:
+    def _with_shared_prompt(self, tokens: Tokens, shared: tf.Tensor) -> Tokens:
         """Adds to `tokens` what attention needs in a batch that `program.shared_prompts` made."""
         (rows, group, width), offsets = shared.shape, tf.range(self._ids.shape[1])
         before = tf.where(offsets < width, tf.range(rows)[:, None] % group, group - 1) * width

@@ -13,7 +13,7 @@ from meshformer.errors import MeshformerError
 from meshformer.io.units import counted
 from meshformer.layers import layer_stack
 from meshformer.layers.cache import Cache, CacheEntries
-from meshformer.layers.context import Context, Dimensions, Tokens
+from meshformer.layers.context import Context, Dimensions, Tokens, vocab_dim
 from meshformer.layers.lora import with_token_rows
 from meshformer.layers.noise import Noise
 from meshformer.models import heads
@@ -199,8 +199,7 @@ class MtfTransformer(TokenFormat, MtfModel):
         return rows
 
     def _table(self, name: str, side: str, deviation: float, context: Context) -> mtf.Tensor:
-        divisor = self._config.vocab_divisor
-        vocab = mtf.Dimension("vocab", divisor * math.ceil(self.problem.vocab_size[side] / divisor))
+        vocab = vocab_dim(self.problem.vocab_size[side], self.hparams)
         table = context.weight(name, [vocab, context.dims.d_model], deviation)
         return with_token_rows(table, name, self.problem.vocab_size[side], self.hparams[LoraConfig])
 

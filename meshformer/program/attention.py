@@ -94,4 +94,5 @@ def count_segments(batch: Mapping[str, np.ndarray]) -> int | None:
     if any((np.diff((ids - 1).astype(np.uint32).astype(np.int64)) < 0).any() for ids in sides):
         return None
     most = max((int(ids.max()) for ids in sides), default=1)
-    return most + any(not ids.all() for ids in sides)
+    has_padding = any(not ids.all() for ids in sides)
+    return most + 1 if has_padding else most

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from meshformer.checkpoint.writer import Slice
-from meshformer.config.mesh import Partition, Region
+from meshformer.config.mesh import Partition
 from meshformer.program.cluster import Cluster
 from meshformer.program.memory import require_memory
+from meshformer.program.nf4 import Read
 from meshformer.program.program import Program, VariableSpec, require_same_shapes
 from meshformer.program.target import Target
 
 # An executable takes a feed and returns outputs, which stay on the device until `float` or
 # `np.asarray` reads them. An output can be fed to another step without being read.
 Executable = Callable[[Mapping[str, Any]], dict[str, Any]]
-ReadRegion = Callable[[Region], np.ndarray]
 
 
 class Variable(abc.ABC):
@@ -45,7 +45,7 @@ class Variable(abc.ABC):
     def _read(self, device: int) -> np.ndarray:
         """Returns a device's slice in its stored form. Later steps do not change the result."""
 
-    def assign(self, read: ReadRegion) -> None:
+    def assign(self, read: Read) -> None:
         """Sets each local slice to `read(region)`, one slice at a time."""
         holders: dict[str, list[int]] = {}
         for device in self._devices:

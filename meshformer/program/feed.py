@@ -26,8 +26,9 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
 def as_arrays(batch: Any) -> Batch:
     """Converts a dict of features to NumPy arrays, and checks that their numbers of rows agree."""
     if not isinstance(batch, Mapping) or not batch:
+        given = "an empty one" if isinstance(batch, Mapping) else type(batch).__name__
         raise MeshformerError(
-            f'a batch is a dict of arrays such as {{"targets": ids}}, not {type(batch).__name__}.'
+            f'a batch is a dict of arrays such as {{"targets": ids}}, not {given}.'
         )
     arrays = {}
     for name, value in batch.items():

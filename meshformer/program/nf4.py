@@ -239,7 +239,7 @@ class Nf4:
     def unpack(self, words: np.ndarray) -> np.ndarray:
         pairs = zip(self.parts(), np.split(words, np.cumsum(self.lengths)[:-1]), strict=True)
         parts = [packing.unpack(own) for (_, packing), own in pairs]
-        return np.concatenate(parts) if parts[1:] else parts[0]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def as_quantized(snapshot: Snapshot, weights: Mapping[str, Matrices]) -> Snapshot:

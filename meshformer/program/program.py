@@ -69,7 +69,9 @@ class VariableSpec:
     @property
     def nf4(self) -> Nf4 | None:
         """The packed form of a device's slice, or None if the variable is not quantized."""
-        return self.quantized and Nf4(self.quantized, self.shape, self.partition.slice_shape)
+        if not self.quantized:
+            return None
+        return Nf4(self.quantized, self.shape, self.partition.slice_shape)
 
     @property
     def held_shape(self) -> tuple[int, ...]:

@@ -84,10 +84,11 @@ FACTORS: dict[str, Callable[[ScheduleConfig, int], float]] = {
 
 
 def _product(config: ScheduleConfig, factors: list[str], step: int) -> float:
-    for name in set(factors) - FACTORS.keys():
-        raise MeshformerError(
-            f"unknown factor {name!r} in the schedule. {suggestion(name, FACTORS)}"
-        )
+    for name in factors:
+        if name not in FACTORS:
+            raise MeshformerError(
+                f"unknown factor {name!r} in the schedule. {suggestion(name, FACTORS)}"
+            )
     return math.prod(FACTORS[name](config, step) for name in factors)
 
 

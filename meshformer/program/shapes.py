@@ -24,6 +24,7 @@ from meshformer.errors import MeshformerError
 # tokens. Longer rows are padded to twice max_length and so on, up to the model's context.
 SHORTEST_LENGTH = 32
 BATCH_DIMS = ("batch", "outer_batch", "inner_batch")
+EXPERT_LAYERS = {"moe", "moe_1d", "hmoe", "moe_2d"}
 
 
 def mesh_spec(hparams: HParams) -> MeshSpec:
@@ -43,8 +44,8 @@ def mesh_spec(hparams: HParams) -> MeshSpec:
     is_grouped = 0 < count < hparams[AttentionConfig].num_heads
     if is_grouped and "heads" in spec.layout and count % spec.parts("heads") == 0:
         spec.layout.setdefault(GLOBAL_MEMORY_HEADS, spec.layout["heads"])
-    is_free = list(spec.layout.values()).count(spec.layout.get(LAYERS_DIM, "")) == 1
-    if is_free and config.num_microbatches % spec.parts(LAYERS_DIM) == 0:
+    stages_have_own_axis = list(spec.layout.values()).count(spec.layout.get(LAYERS_DIM, "")) == 1
+    if stages_have_own_axis and config.num_microbatches % spec.parts(LAYERS_DIM) == 0:
         spec.layout.setdefault(MICROBATCH_DIM, spec.layout[LAYERS_DIM])
     return spec
 
@@ -53,7 +54,7 @@ def _length_multiple(hparams: HParams) -> int:
     """Returns the number that each device's part of the padded length must be a multiple of."""
     model = hparams[TransformerConfig]
     layers = {*model.encoder_layers, *model.decoder_layers}
-    has_experts = layers & {"moe", "hmoe", "moe_1d", "moe_2d"}
+    has_experts = layers & EXPERT_LAYERS
     if hparams[GemmaConfig].gemma_experts:
         has_experts |= layers.intersection(GEMMA_LAYERS)
     if has_experts and hparams[ExpertsConfig].moe_padding_takes_capacity:
@@ -77,7 +78,7 @@ class BatchShapes:
                 f"({batch.batch_size}). Change one of them."
             )
         outer = batch.outer_batch_size
-        self.row_multiple = outer * mesh.parts("inner_batch") or mesh.parts("batch")
+        self.row_multiple = outer * mesh.parts("inner_batch") if outer else mesh.parts("batch")
         multiple = mesh.parts("length") * _length_multiple(hparams)
         self.lengths = [batch.max_length]
         # In exact mode a product's grid depends on the padded length, so that length must not
@@ -90,7 +91,7 @@ class BatchShapes:
         context = 0 if fixed else hparams.context_length() // multiple * multiple
         while self.lengths[-1] < context:
             self.lengths.append(min(2 * self.lengths[-1], context))
-        if is_exact and self.lengths[1:] and context != hparams.context_length():
+        if is_exact and len(self.lengths) > 1 and context != hparams.context_length():
             # The last length is the context rounded down for this mesh, so it would differ between
             # meshes.
             self.lengths.pop()
@@ -121,10 +122,13 @@ class BatchShapes:
         length, short = self.padded_length(wanted), self.longest_short_text or 0
         if not self.is_short(read) or self.is_short(length):
             return length
-        problem = f"rope_scaling of the type longrope rotates texts of up to {short:,} tokens"
+        problem = (
+            f"rope_scaling of the type longrope rotates texts of up to {short:,} tokens "
+            "differently from longer ones"
+        )
         if short not in self.lengths:
             raise MeshformerError(
-                f"{problem} in a way of their own, and there is no cache of that length. "
+                f"{problem}, and there is no cache of that length. "
                 + (
                     f"Compile with max_length={short}, or decode without --precompiled."
                     if self.fixed
@@ -133,7 +137,7 @@ class BatchShapes:
             )
         if wanted > short and not may_move:
             raise MeshformerError(
-                f"{problem} in a way of their own, and beams cannot change that on the way from "
+                f"{problem}, and beams cannot switch between the two as they grow from "
                 f"{read:,} tokens to {wanted:,}. Set max_new_tokens to {short + 1 - read:,} or "
                 "less, or beam_size=1."
             )
@@ -146,10 +150,10 @@ class BatchShapes:
         holds no more tokens than a usual batch.
         """
         order = sorted(range(len(lengths)), key=lengths.__getitem__)
-        rooms = (max(self.padded_length(lengths[n]), self.max_length) for n in order)
+        padded_lengths = (max(self.padded_length(lengths[n]), self.max_length) for n in order)
         start = 0
-        for room, group in itertools.groupby(rooms):
-            end, wanted = start + len(list(group)), max(1, rows * self.max_length // room)
+        for length, group in itertools.groupby(padded_lengths):
+            end, wanted = start + len(list(group)), max(1, rows * self.max_length // length)
             size = self.row_multiple * math.ceil(wanted / self.row_multiple)
             yield from ((order[n : min(n + size, end)], size) for n in range(start, end, size))
             start = end

@@ -68,8 +68,11 @@ def _side(batch: Batch, side: str, model: "TokenFormat", max_length: int) -> Bat
         if array.shape != ids.shape:
             raise MeshformerError(f"{name} has the shape {array.shape}, and {side} {ids.shape}.")
     if ids.shape[1] > max_length:
+        # Stored programs are limited to max_length, whatever the model's context is.
+        shapes = model._shapes
+        limit = f"max_length is {max_length}" if max_length == shapes.max_length else shapes.limit
         raise MeshformerError(
-            f"{side} has rows of {ids.shape[1]} tokens, and {model._shapes.limit}. "
+            f"{side} has rows of {ids.shape[1]} tokens, and {limit}. "
             "Cut the rows, or raise max_length."
         )
     size = problem.vocab_size.get(side) or problem.vocab_size["targets"]
@@ -106,8 +109,9 @@ def _prepare(
         *task.features,
         *(x for side in every_side for x in _features_of(side)),
     }
-    for name in batch.keys() - known:
-        raise MeshformerError(f"unknown feature {name!r}. {suggestion(name, known)}")
+    for name in batch:
+        if name not in known:
+            raise MeshformerError(f"unknown feature {name!r}. {suggestion(name, known)}")
     arrays: Batch = {}
     for side in sides:
         arrays |= _side(batch, side, model, lengths[-1])
@@ -242,7 +246,9 @@ class TokenFormat(BatchFormat):
         """Prepares a batch whose tokens are the `inputs`, and whose `targets` are labels."""
         tokens = {name: x for name, x in batch.items() if name.startswith("inputs")}
         if tokens.get("inputs_segmentation", np.zeros(1)).max() > 1:
-            raise MeshformerError("a model with a head reads one text a row, so it cannot pack.")
+            raise MeshformerError(
+                "a model with a head reads one text in each row, so its rows cannot be packed."
+            )
         rest = {name: x for name, x in batch.items() if name not in tokens}
         tokens = self.prepare_inputs(tokens, lengths)
         if "targets" in rest:

@@ -59,7 +59,7 @@ def _packing(trainer: Trainer, batch: Batch) -> Check:
     rows, length = next(iter(batch.values())).shape
     # The position is odd so that the second example begins inside a device's part of the length.
     start = (length // 3) | 1
-    segments = np.tile(1 + (np.arange(length) >= start), (rows, 1))
+    segments = np.tile(np.where(np.arange(length) < start, 1, 2), (rows, 1))
     packed = trainer.predict(
         batch | {f"{side}_segmentation": segments for side in batch}, verbose=0
     )
@@ -67,8 +67,9 @@ def _packing(trainer: Trainer, batch: Batch) -> Check:
     return Check(
         "packing",
         difference("logits", packed[:, start:], alone),
-        "A layer leaks between the examples of a packed row: one that follows another got other "
-        "logits than alone. Use context.shift or context.carry, which restart with each example.",
+        "A layer leaks between the examples of a packed row: an example's logits changed when "
+        "another example came before it. Use context.shift or context.carry, which restart with "
+        "each example.",
     )
 
 
@@ -81,7 +82,8 @@ def _decoding(trainer: Trainer, model: TokenFormat, batch: Batch, logits: np.nda
     texts = [[model.problem.start_id, *row] for row in batch["targets"].tolist()]
     inputs = batch["inputs"].tolist() if model.has_encoder else [None] * rows
     read = [max(1, length // 2 - 1) if row % 2 else 1 for row in range(rows)]
-    cache = trainer.generator.session.cache(CacheShape(rows, length * model.has_encoder, length))
+    input_length = length if model.has_encoder else 0
+    cache = trainer.generator.session.cache(CacheShape(rows, input_length, length))
     prompts = {row: Prompt(texts[row][: read[row]], inputs[row]) for row in range(rows)}
     cache.read(prompts)
     found, wanted = [], []

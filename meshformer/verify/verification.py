@@ -39,7 +39,7 @@ NORM_TOLERANCE = 0.05
 # at least this share of the largest one.
 _LEAST_SCALE = 0.01
 # The rate is constant, since the first steps of a warm-up would hardly move the weights.
-_SETTINGS: dict[str, object] = {
+_CONSTANT_RATE: dict[str, object] = {
     "learning_rate_schedule": "constant",
     "learning_rate_constant": 1e-3,
 }
@@ -158,10 +158,10 @@ def _compare_step(split: Trainer, unsplit: Trainer, batch: Batch, verdict: Verdi
     if any(result.relative > verdict.tolerance for _, result in results):
         optimizers = _without_loops(split), unsplit.optimizer
         verdict.first = first_divergence(*optimizers, batch, True, verdict.tolerance)
-        gross = [result for _, result in results if result.in_norm > verdict.norm_tolerance]
-        if gross and not verdict.first:
+        large = [result for _, result in results if result.in_norm > verdict.norm_tolerance]
+        if large and not verdict.first:
             verdict.first = (
-                first_divergence(*optimizers, batch, False, verdict.tolerance) or gross[0]
+                first_divergence(*optimizers, batch, False, verdict.tolerance) or large[0]
             )
 
 
@@ -191,7 +191,7 @@ def verify(hparams: HParams, model_class: type[MtfModel], steps: int, seed: int)
     config = hparams[MeshConfig]
     verdict = Verdict(config.layout, "xla", exact=config.exact)
     # Half precision would round away small faults, unless bits are compared.
-    settings = _SETTINGS if config.exact else _SETTINGS | {"activation_dtype": "float32"}
+    settings = _CONSTANT_RATE if config.exact else _CONSTANT_RATE | {"activation_dtype": "float32"}
     try:
         _compare(
             hparams.copy().assign(Origin.DERIVED, **settings), model_class, steps, seed, verdict
@@ -222,7 +222,9 @@ def _compare(
         _compare_step(split, unsplit, batch, verdict)
         if not verdict.first:
             _compare_update(split, unsplit, batch, verdict)
-    for check in () if verdict.first else check_positions(split, random):
+    if verdict.first:
+        return
+    for check in check_positions(split, random):
         verdict.note(check.kind, check.difference)
         if check.difference.relative > verdict.tolerance and not verdict.first:
             verdict.first, verdict.fault = check.difference, check.fault

@@ -97,7 +97,7 @@ def test_a_scalar_loss_is_exact_for_a_batch_that_the_mesh_does_not_divide(impl):
 def test_a_scalar_loss_is_refused_what_it_cannot_honour():
     with pytest.raises(mf.MeshformerError, match="scalar that ignores sample_weight"):
         trainer_of(Stock).fit(X, Y, sample_weight=WEIGHTS)
-    with pytest.raises(mf.MeshformerError, match="would count the filling"):
+    with pytest.raises(mf.MeshformerError, match="would count the padding"):
         trainer_of(Stock, num_microbatches=2).fit(X, Y)
 
 
