@@ -55,6 +55,8 @@ class _Convolution(Op):
         super().__init__("short_convolution", [x, kernel, *others], [like(x)], whole)
 
     def backward(self, dy: mtf.Tensor) -> list[mtf.Tensor]:
+        if self.arguments[3] is not None:
+            raise NotImplementedError("A convolution that continues from a cache has no gradient.")
         return _ConvolutionGradient(dy, *self.arguments[:3]).outputs
 
     def compute(self, on: Devices, *inputs: LaidOut) -> LaidOut:

@@ -62,5 +62,8 @@ class _Scatter(Op):
 
 
 def lookup(table: mtf.Tensor, ids: mtf.Tensor) -> mtf.Tensor:
-    """Returns `table[ids]`, with the dimensions of `ids` followed by those of one row."""
+    """Returns `table[ids]`, with the dimensions of `ids` followed by those of one row.
+
+    Every id must be that of a row. As in JAX, this is not checked on the devices.
+    """
     return cast(_Lookup(as_held(table), ids).output, table.dtype)

@@ -29,7 +29,10 @@ class _Convert(Op):
 
     def compute(self, on: Devices, x: LaidOut) -> LaidOut:
         dims, (target, dtype) = self.inputs[0].shape.dims, like(self.output)
-        return on.map_linear(lambda x: tf.cast(permuted(x, dims, target), dtype), x)
+        # A cast that truncates is not linear, so it must wait for a deferred all-reduce.
+        is_linear = dtype.is_floating or dtype == self.inputs[0].dtype
+        apply = on.map_linear if is_linear else on.map
+        return apply(lambda x: tf.cast(permuted(x, dims, target), dtype), x)
 
 
 def transpose(x: mtf.Tensor, dims: Dims) -> mtf.Tensor:

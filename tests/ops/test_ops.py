@@ -10,6 +10,7 @@ from meshformer import ops
 from meshformer.compat import mtf, tf
 from meshformer.layers.rotary import rotary_tables
 from meshformer.ops import contraction, fusion
+from meshformer.ops.slicewise import give_gradient
 from meshformer.program import Target, hashing
 from meshformer.program.initializers import Normal
 from meshformer.program.target import Tiling
@@ -237,3 +238,24 @@ def test_a_slice_far_into_a_tensor_of_over_2_to_the_32_elements_is_its_own():
     initializer, columns = Normal("w", 1.0), slice(0, 2**12)
     first, far = (initializer.slice((slice(i, i + 1), columns), 0)[0] for i in (0, 2**20))
     assert abs(np.corrcoef(first, far)[0, 1]) < 0.06
+
+
+def test_slicewise_sums_the_gradient_of_a_broadcast_input_over_the_devices():
+    def function(x, w):
+        return x * w, tf.sin(w)
+
+    def ours(x, w):
+        y, z = mtf.slicewise(function, [x, w], [x.shape, w.shape], [x.dtype] * 2, x.shape.dims)
+        give_gradient(y.operation)
+        return y + z
+
+    check(ours, lambda x, w: sum(function(x, w)), [ROWS, "d_model"], layout="batch:a", impls=IMPLS)
+
+
+@pytest.mark.parametrize("impl", IMPLS)
+def test_a_cast_to_integers_truncates_the_whole_sum(impl):
+    def build(features, mesh):
+        halves = mtf.import_tf_tensor(mesh, np.full(2, 0.5, np.float32), dims("batch"))
+        return {"sum": ops.cast(ops.contract(halves, 2 * halves, []), tf.int32)}
+
+    assert np.asarray(loaded(build, {}, "a:2", "batch:a", impl)({})["sum"]) == 1
