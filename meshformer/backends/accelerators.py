@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import itertools
 import logging
 import math
 import os
@@ -57,7 +58,9 @@ def visible_gpus() -> list[str]:
     if VISIBLE_GPUS_VARIABLE not in os.environ:
         return [str(index) for index in range(len(installed_gpus()))]
     listed = [gpu.strip() for gpu in os.environ[VISIBLE_GPUS_VARIABLE].split(",")]
-    return [] if listed[0] in ("", "-1") or not installed_gpus() else listed
+    # CUDA stops reading the list at the first entry that names no GPU.
+    listed = list(itertools.takewhile(lambda gpu: gpu not in ("", "-1"), listed))
+    return listed if listed and installed_gpus() else []
 
 
 def has_tpu() -> bool:

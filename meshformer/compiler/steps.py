@@ -223,7 +223,8 @@ class StepBuilder:
         weights, start = list(filter(is_trained, graph.trainable_variables)), len(graph.operations)
         values = [weight.value for weight in weights]
         for op in graph.operations:
-            if len(op.inputs) > 1:
+            # Outside a loop, the stock gradient is right for one input that is not broadcast.
+            if len(op.inputs) != 1 or any(y.shape != op.inputs[0].shape for y in op.outputs):
                 give_gradient(op)
         grads = mtf.gradients([loss], values + carried_inputs(graph, values), dy and [dy])
         recompute_for_backward(graph, start, bool(mesh_spec(self.hparams).storage), self._is_xla)

@@ -142,3 +142,19 @@ def test_the_cache_recovers_from_a_writer_that_was_killed(is_own, tmp_path, monk
     cache.put("later", b"another")
     assert (cache.get("whole"), cache.get("later")) == (b"program", b"another")
     assert ("killed-cache" in os.listdir(folder)) != is_own
+
+
+@pytest.mark.parametrize(
+    ("listed", "visible"), [("1,0", ["1", "0"]), ("0,", ["0"]), ("0,-1,1", ["0"])]
+)
+def test_the_list_of_visible_gpus_is_read_as_cuda_reads_it(container, monkeypatch, listed, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert accelerators.visible_gpus() == visible
+
+
+def test_a_users_flag_replaces_only_the_option_of_that_very_name(monkeypatch):
+    name, lowered = "xla_tpu_enable_async_collective_fusion", mock.Mock()
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", f"--{name}_multiple_steps=false")
+    options.compiled(lowered, "tpu", False, 4, "TPU v5 lite")
+    (given,) = lowered.compile.call_args.args
+    assert name in given and f"{name}_multiple_steps" not in given

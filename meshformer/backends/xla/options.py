@@ -70,7 +70,8 @@ def compiled(
     options = (overlap if devices > 1 else {}) | more
     options = options | (DETERMINISTIC if deterministic and platform == "gpu" else {})
     options = options | (_KEEPS_BARRIERS if platform == "cpu" else {})
-    given = os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
+    flags = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
+    given = re.findall(r"--(?:no)?(\w+)", flags)
     options = {name: value for name, value in options.items() if name not in given}
     options |= _EXACT if exact else {}
     while True:
