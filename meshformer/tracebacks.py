@@ -74,6 +74,12 @@ def _is_refusal(error: BaseException) -> bool:
     return is_raised and isinstance(error, ValueError | TypeError | AttributeError | LookupError)
 
 
+def is_our_bug(error: BaseException) -> bool:
+    """Whether a line of our own code failed, other than by refusing an argument."""
+    *_, last = _entries(error)
+    return _is_ours(last.tb_frame) and not _is_refusal(error)
+
+
 def users_mistake(error: BaseException) -> BaseException | None:
     """The error, or the cause of it, that the user's own code is to blame for, if any.
 

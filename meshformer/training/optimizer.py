@@ -105,10 +105,10 @@ class Optimizer:
             )
         return self.model.backend.whole(slots[slot])
 
-    def train_step(self, batch: Mapping[str, Any], rows: int | None = None) -> StepResult:
+    def train_step(self, batch: Mapping[str, Any]) -> StepResult:
         """One update."""
         try:
-            self.start_step(batch, rows)
+            self.start_step(batch)
         finally:
             result = self.finish_step()
         assert result
