@@ -19,10 +19,7 @@ def hparams_of(model: str, overrides: Overrides = "") -> tuple[HParams, bool]:
     """
     path = as_path(model)
     if path.is_dir() and (run := RunFolder(path)).exists():
-        settings = run.read_settings()
-        if not settings.pretrained or settings.hparams_set:
-            return settings.hparams.parse(overrides), True
-        return _fine_tuned(settings.hparams, overrides), True
+        return _fine_tuned(run.read_settings().hparams, overrides), True
     if not path.exists() and not is_hub_name(model):
         raise MeshformerError(
             f"{model} is not a folder, a {CONFIG_FILE}, or a hub name with its owner, such as "
