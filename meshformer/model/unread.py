@@ -33,8 +33,9 @@ _READ_BY_LAYERS = {
     "gemma_.*": _GEMMA,
     "gemma_global_.*|gemma_keys_as_values": _GEMMA - _GEMMA_LOCAL,
     "compression_factor": {"compressed_att"},
-    "(.*_)?num_memory_heads|attention_sinks|partial_rotary_factor": _ATTENTION | _GEMMA,
+    "(.*_)?num_memory_heads|partial_rotary_factor": _ATTENTION | _GEMMA,
     "query_pre_attn_scalar": _ATTENTION | _GEMMA,
+    "attention_sinks": _ANY_ATTENTION,
     "(encoder_|decoder_)?num_heads|d_kv|attention_dropout.*|extra_logit": _ANY_ATTENTION,
 }
 _LAYERS = {"drd", "lstm", "none", "delta_net", *_ANY_ATTENTION, *EXPERT_LAYERS}
