@@ -13,6 +13,7 @@ from meshformer.config.mesh import LAYERS_DIM
 from meshformer.config.modes import ModeKeys
 from meshformer.errors import MeshformerError
 from meshformer.io.units import counted
+from meshformer.model.stored import user_entries
 from meshformer.program import (
     Batch,
     LossForm,
@@ -28,6 +29,7 @@ from meshformer.program.batch_format import SAMPLE_WEIGHT
 from meshformer.program.feed import as_arrays, make_feed, row_count
 from meshformer.program.program import require_same_shapes
 from meshformer.program.scalars import step_scalars
+from meshformer.tracebacks import is_our_bug
 
 SHUFFLING_BREAKS_STATE = (
     "a stateful model continues each row in the same row of the next batch, which shuffling "
@@ -41,19 +43,6 @@ STEPS = {
 # The step that runs each microbatch of a training step except the last.
 ACCUMULATE = Step("accumulate")
 _LARGE_FEED_BYTES = 2**27
-
-
-@contextlib.contextmanager
-def naming_features(batch: Mapping[str, Any]) -> Iterator[None]:
-    """Building a graph fails in Mesh TensorFlow's words, which name no feature."""
-    try:
-        yield
-    except MeshformerError:
-        raise
-    except (TypeError, ValueError) as error:
-        arrays = as_arrays(batch).items()
-        features = ", ".join(f"{name} {x.dtype}{list(x.shape[1:])}" for name, x in arrays)
-        raise MeshformerError(f"the model fails on rows of {features}: {error}") from error
 
 
 class Feeder:
@@ -88,12 +77,36 @@ class Feeder:
             )
         self.model = model
 
+    def _runs_users_code(self) -> bool:
+        """Whether the model, its task or one of its layers is the user's own."""
+        is_built_in = type(self.formats[ModeKeys.TRAIN]).__module__.startswith("meshformer.")
+        return not is_built_in or bool(user_entries(self._hparams, "mtf_transformer"))
+
+    @contextlib.contextmanager
+    def naming_features(self, batch: Mapping[str, Any]) -> Iterator[None]:
+        """Adds the types and shapes of the features to an error in a user's graph.
+
+        Unsuitable features are a common cause, and Mesh TensorFlow's errors do not name them. An
+        error in our own code keeps its type and its traceback. So does any error in a built-in
+        model, whose batches have been checked already.
+        """
+        try:
+            yield
+        except MeshformerError:
+            raise
+        except (TypeError, ValueError) as error:
+            if is_our_bug(error) or not self._runs_users_code():
+                raise
+            arrays = as_arrays(batch).items()
+            features = ", ".join(f"{name} {x.dtype}{list(x.shape[1:])}" for name, x in arrays)
+            raise MeshformerError(f"the model fails on rows of {features}: {error}") from error
+
     def build(self, batch: Mapping[str, Any], mode: ModeKeys) -> None:
         """Gives the weights their shapes, for a model that learns them from its first batch."""
         if self.model and (self.model.loss_form or mode == ModeKeys.PREDICT):
             return
         example = {name: array[:1] for name, array in self._typed(batch).items()}
-        with naming_features(example):
+        with self.naming_features(example):
             self._adopt(self._source.model_spec(example, mode, trusted=False))
         self.example = example
 
@@ -167,7 +180,7 @@ class Feeder:
         feed = {name: np.broadcast_to(x, (rows, *x.shape[1:])) for name, x in row.items()}
         scalars = step_scalars(self._hparams) if mode == ModeKeys.TRAIN else {}
         if (key := (STEPS[mode], signature_of(feed | scalars))) not in self._known_to_fit:
-            with naming_features(batch):
+            with self.naming_features(batch):
                 self._source.require_memory(*key)
             self._known_to_fit.add(key)
 

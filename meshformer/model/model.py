@@ -20,7 +20,7 @@ from meshformer.errors import MeshformerError
 from meshformer.io.lease import extending_leases
 from meshformer.io.progress import Activity
 from meshformer.io.units import counted
-from meshformer.model.feeder import STEPS, Feeder, naming_features
+from meshformer.model.feeder import STEPS, Feeder
 from meshformer.model.metrics import Totals, best_of
 from meshformer.program import (
     Backend,
@@ -188,7 +188,7 @@ class Model:
             with (
                 Activity(f"Compiling the {step.kind} step"),
                 extending_leases(),
-                naming_features(batch) if batch else contextlib.nullcontext(),
+                self.feeder.naming_features(batch) if batch else contextlib.nullcontext(),
             ):
                 program = self.programs.program(step, signature)
                 specs = (averages.get(name, spec) for name, spec in program.variables.items())

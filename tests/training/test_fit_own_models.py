@@ -8,7 +8,15 @@ from examples import regression
 from examples.regression import Regression
 from meshformer import mtf
 from meshformer.compat import tf, tf1
-from tests.helpers import IMPLS, assert_close, assert_identical, device_slices, tiny_hparams
+from tests.helpers import (
+    IMPLS,
+    LM,
+    assert_close,
+    assert_identical,
+    device_slices,
+    tiny_hparams,
+    tiny_trainer,
+)
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(7, 3)), RANDOM.normal(size=(7, 4))
@@ -220,3 +228,17 @@ def test_steps_that_would_ruin_the_weights_or_do_nothing_are_named(caplog):
     assert np.isfinite(trainer.fit(X, Y, verbose=0).history["loss"]).all()
     assert caplog.text.count("these steps change no weight") == 1
     assert "recompute_grads saves nothing" in caplog.text
+
+
+def test_a_bug_of_ours_below_a_users_model_is_not_blamed_on_the_features(monkeypatch):
+    monkeypatch.setattr("meshformer.ops.contract", None)
+    with pytest.raises(TypeError, match="not callable"):
+        trainer_of(Regression).build({"inputs": X})
+
+
+def test_a_librarys_error_below_a_built_in_model_is_not_blamed_on_the_features(monkeypatch):
+    trainer = tiny_trainer(**LM)
+    monkeypatch.setattr("meshformer.models.transformer.layer_stack", lambda *_: int("three"))
+    with pytest.raises(ValueError, match="three") as caught:
+        trainer.predict({"targets": [[2, 3]]}, verbose=0)
+    assert not isinstance(caught.value, mf.MeshformerError)
