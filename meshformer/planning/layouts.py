@@ -103,7 +103,8 @@ class Layouts:
         for stages in (
             n for n in range(1, self.blocks + 1) if math.gcd(self.blocks, devices) % n == 0
         ):
-            stage = [("stage", stages)] * (stages > 1)
+            stage = [("stage", stages)] if stages > 1 else []
+            stage_rules = [(LAYERS_DIM, "stage")] if stages > 1 else []
             for sizes in _factorings(devices // stages, MAX_SEARCHED_AXES - len(stage)):
                 axes = {str(index): size for index, size in enumerate(sizes)}
                 for layout in self._unstaged(axes):
@@ -114,7 +115,7 @@ class Layouts:
                         rules = [(dim, names[axis]) for dim, axis in layout.items()]
                         yield Choice(
                             join_pairs(stage + [(names[axis], n) for axis, n in axes.items()]),
-                            join_pairs([(LAYERS_DIM, "stage")] * len(stage) + rules),
+                            join_pairs(stage_rules + rules),
                         )
 
     def storage(self, axes: dict[str, int], layout: dict[str, str]) -> Iterator[str]:

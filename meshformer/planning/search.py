@@ -200,7 +200,8 @@ class _Search:
         # is the largest such factor among the plans that did not fit.
         correction, fastest = 1.0, float("inf")
         left, most = list(candidates), FINALISTS
-        while left and len(plans) < most + 2 * (fastest == float("inf")):
+        # Until a plan fits, the search may trace two more.
+        while left and len(plans) < (most + 2 if fastest == float("inf") else most):
             fitting = (c for c in left if c.memory * correction <= self._hardware.memory)
             hopeful = next(fitting, None)
             candidate = hopeful or min(left, key=lambda c: c.memory)

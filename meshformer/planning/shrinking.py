@@ -56,7 +56,8 @@ def _fewer_layers(layers: list[str], groups: int) -> list[str]:
     kept = []
     for layer in layers:
         seen[layer] += 1
-        kept += [layer] * (seen[layer] <= _LAYERS_OF_A_TYPE)
+        if seen[layer] <= _LAYERS_OF_A_TYPE:
+            kept.append(layer)
     return kept
 
 
