@@ -36,7 +36,7 @@ from meshformer.runs.batches import evaluation_batches
 from meshformer.runs.decoding import with_translation_beams
 from meshformer.runs.opening import stored_programs
 from meshformer.runs.request import folder_of, with_config_file
-from meshformer.runs.rollouts import sampling_options
+from meshformer.runs.sampling import sampling_options
 from meshformer.runs.setup import PendingRun, Setup, set_up
 from meshformer.tracebacks import shortening_tracebacks
 

@@ -27,7 +27,7 @@ from meshformer.errors import MeshformerError, either
 from meshformer.io.progress import Activity
 from meshformer.io.units import agreeing, counted
 from meshformer.model.metrics import Logs
-from meshformer.runs.rollouts import sampling_settings
+from meshformer.runs.sampling import sampling_settings
 from meshformer.tasks import Task
 from meshformer.training.callbacks import Callback
 from meshformer.training.reporting import TensorBoard

@@ -46,7 +46,7 @@ from meshformer.runs.lengths import fitted_rows, longest_row, shortened_rows
 from meshformer.runs.opening import NO_VOCABULARY
 from meshformer.runs.request import request_for
 from meshformer.runs.resolve import DataStatistics, Earlier, Run, Start, resolve, with_data
-from meshformer.runs.rollouts import StandInPolicy, sampling_options
+from meshformer.runs.sampling import StandInPolicy, sampling_options
 from meshformer.runs.teacher import Teacher
 from meshformer.tasks import Task, task_of
 
