@@ -5,7 +5,7 @@ import math
 
 from meshformer.compiler import Compiler
 from meshformer.compiler.step_graph import StepGraph
-from meshformer.config.groups import MeshConfig
+from meshformer.config.groups import BatchConfig, MeshConfig
 from meshformer.config.hparams import HParams
 from meshformer.config.mesh import MeshSpec
 from meshformer.errors import MeshformerError
@@ -78,6 +78,10 @@ def warn_if_too_large(compiler: Compiler) -> None:
     if step is None or _SCRATCH * tensor_bytes(step) <= memory:
         return
     hardware = at_hand(devices, quietly=True).overridden(memory=memory)
-    plan = make_plan(compiler.hparams, compiler.model_class, hardware)
+    # The empty rows that fill a batch up for the mesh take memory too.
+    hparams = compiler.hparams.copy()
+    multiple = compiler.shapes.row_multiple * hparams[MeshConfig].num_microbatches
+    hparams[BatchConfig].batch_size += -hparams[BatchConfig].batch_size % multiple
+    plan = make_plan(hparams, compiler.model_class, hardware)
     if plan.missing:
         log.warning(f"this run may not fit in memory. {plan.shortfall()}\n{_remedy(devices)}")

@@ -34,6 +34,7 @@ from meshformer.program.shapes import BatchShapes
 from meshformer.program.token_format import TokenFormat
 from meshformer.runs.batches import evaluation_batches
 from meshformer.runs.decoding import with_translation_beams
+from meshformer.runs.lengths import pads_batches
 from meshformer.runs.opening import stored_programs
 from meshformer.runs.request import folder_of, with_config_file
 from meshformer.runs.sampling import sampling_options
@@ -138,7 +139,8 @@ def store_steps(
         hparams.assign(Origin.DERIVED, layout=layout)
     read: set[str] = set()
     target = target_for(hparams, Target("xla", platform))
-    compiler = Compiler(_recording(hparams, read), model_class, target)
+    pads = pads_batches(settings.config.hparams)
+    compiler = Compiler(_recording(hparams, read), model_class, target, pads_batches=pads)
     compiler.shapes = BatchShapes(compiler.hparams, fixed=True)
     feeder, programs = Feeder(compiler.hparams, compiler), []
     for step, signature in choose(compiler, feeder):

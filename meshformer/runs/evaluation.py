@@ -67,7 +67,8 @@ class _Evaluation:
         self._split = prepare_eval(spec, task, trainer.vocabulary, longest)
         fitted = fitted_rows(task.hparams, trainer.model.shapes, [self._split], config.hparams)
         task.hparams.assign(Origin.DERIVED, **fitted)
-        self._steps = steps
+        # Without `_rows`, a batch of long rows would be filled up to the model's own batch_size.
+        self._steps, self._rows = steps, fitted.get("batch_size")
         trainer.model.cluster.require_agreement({"the data's fingerprint": self._split.fingerprint})
         task.check_data(self._split)
         self._own = metric_callbacks(config, task, self._split, steps, board)
@@ -83,7 +84,7 @@ class _Evaluation:
         batches = self._rollouts.evaluation_batches(batches) if self._rollouts else batches
         called = Callbacks([*self._own, *callbacks], self.trainer, evaluation=self._fingerprint)
         with contextlib.closing(called):
-            return loops.evaluate(batches, called, None)
+            return loops.evaluate(batches, called, self._rows)
 
 
 def _fit_batch(hparams: HParams, stored: HParams) -> None:

@@ -1,4 +1,4 @@
-"""Fits the length of rows to a run's data, as far as the model's context allows."""
+"""Fits the length and the number of a batch's rows to a run's data."""
 
 import logging
 from collections.abc import Collection
@@ -39,7 +39,10 @@ def shortened_rows(hparams: HParams, train: Split | Mixture, held_out: Split | M
 def fitted_rows(
     hparams: HParams, shapes: BatchShapes, data: list[Split | Mixture], given: Collection[str]
 ) -> dict[str, int]:
-    """A `max_length` that cuts no example, and a `batch_size` that keeps the tokens of a step."""
+    """A `max_length` that cuts no example, and a `batch_size` that keeps the tokens of a step.
+
+    The mesh has no say in the `batch_size`, since the run's numbers would then depend on it.
+    """
     batch = hparams[BatchConfig]
     if "max_length" in given or shapes.lengths[-1] == batch.max_length:
         return {}
@@ -49,9 +52,15 @@ def fitted_rows(
         return {}
     fitted = {"max_length": shapes.padded_length(min(longest, shapes.lengths[-1]))}
     if "batch_size" not in given:
-        multiple = shapes.row_multiple * hparams[MeshConfig].num_microbatches
+        # Every microbatch needs a row.
+        multiple = hparams[MeshConfig].num_microbatches
         rows = batch.batch_size * batch.max_length // fitted["max_length"]
         fitted["batch_size"] = multiple * max(1, rows // multiple)
     values = " and ".join(f"{name} is {value:,}" for name, value in fitted.items())
     log.info(f"The longest example has {counted(longest, 'token')}, so {values}.")
     return fitted
+
+
+def pads_batches(given: Collection[str]) -> bool:
+    """Whether a run fills a batch up for its mesh. A user's own `batch_size` must suit the mesh."""
+    return "batch_size" not in given

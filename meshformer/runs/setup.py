@@ -278,8 +278,8 @@ def _measure(
     if data.fingerprint != run.settings.data_fingerprint:
         draft = task.hparams.copy()
         if draft[MeshConfig].layout == AUTO_LAYOUT or draft[MeshConfig].exact:
-            # The planner will find a layout that suits the batch, and in exact mode the batch must
-            # not depend on the layout.
+            # The planner will find a layout that suits the rows, and in exact mode their length
+            # must not depend on the layout.
             draft.assign(Origin.DERIVED, layout="")
         given = {*config.hparams, *task.defaults}
         fitted = fitted_rows(draft, BatchShapes(draft), [data.train, data.eval], given)

@@ -15,7 +15,7 @@ from meshformer.api.trainer import Trainer
 from meshformer.backends import cluster_spec
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config import fine_tuning_defaults
-from meshformer.config.groups import BatchConfig, ScheduleConfig
+from meshformer.config.groups import BatchConfig, MeshConfig, ScheduleConfig
 from meshformer.config.modes import ModeKeys
 from meshformer.config.options import Origin
 from meshformer.config.run_config import FLAGS, RunConfig
@@ -26,6 +26,7 @@ from meshformer.program.schedule import warn_if_short, warn_of_jump
 from meshformer.runs.batches import EVAL_STEPS, evaluation_batches
 from meshformer.runs.eval_metric import metric_callbacks, metric_of
 from meshformer.runs.evaluation import evaluate_on_schedule
+from meshformer.runs.lengths import pads_batches
 from meshformer.runs.opening import stored_programs
 from meshformer.runs.request import folder_of, store_request, storing_request, with_config_file
 from meshformer.runs.resolve import Earlier, Run, Start
@@ -120,6 +121,27 @@ def _announce_epochs(data: PreparedData, batches: TrainBatches, last_step: int) 
     log.info(f"By step {last_step:,} the run reads {parts}.")
 
 
+def _empty_rows(trainer: Trainer) -> int:
+    """How many rows fill each batch up to a size that the mesh divides."""
+    multiple = trainer.model.shapes.row_multiple * trainer.hparams[MeshConfig].num_microbatches
+    return -trainer.hparams[BatchConfig].batch_size % multiple
+
+
+def _warn_of_empty_rows(trainer: Trainer) -> None:
+    if empty := _empty_rows(trainer):
+        size = trainer.hparams[BatchConfig].batch_size
+        log.warning(
+            f"the mesh does not divide batch_size ({size:,}), so each step has "
+            f"{counted(empty, 'empty row')}, and the same numbers as on one device. With "
+            f"--hparams=batch_size={size + empty}, a step would train on more in the same time."
+        )
+
+
+def _rows_to_read(trainer: Trainer) -> list[int] | None:
+    """This process's rows of a batch, or None for all, since filling moves rows between devices."""
+    return None if _empty_rows(trainer) else trainer.model.local_rows()
+
+
 def _restore(trainer: Trainer, pending: PendingRun) -> list[int]:
     """Gives the trainer its first weights, and returns the steps of any damaged checkpoints."""
     folder, source, earlier = pending.folder, pending.source, pending.earlier
@@ -167,7 +189,7 @@ def _epochs(
 ) -> Iterator[loops.Epoch]:
     """The stretches between checkpoints, which end at the same steps if a run is resumed."""
     config, last_step = setup.run.settings.config, setup.run.last_step
-    every, rows = config.local_eval_frequency, trainer.model.local_rows()
+    every, rows = config.local_eval_frequency, _rows_to_read(trainer)
     steps = range(trainer.step, last_step)
     read = prefetch(source.get(step, rows) for step in steps)
     batches = map(rollouts.training_batch, steps, read) if rollouts else read
@@ -210,6 +232,7 @@ def _trainer(pending: PendingRun, setup: Setup) -> Trainer:
         model=settings.model,
         vocabulary=setup.data.vocabulary,
         precompiled=stored_programs(config, pending.usr_dir) if config.precompiled else None,
+        pads_batches=pads_batches(config.hparams),
     )
     model = trainer.model
     timing = ("schedule", "eval_steps", "local_eval_frequency", "eval_early_stopping_steps")
@@ -291,7 +314,7 @@ def run_training(flags: RunConfig, callbacks: list[Callback]) -> Trainer:
         if trainer.step < setup.run.last_step:
             # A request whose step cannot be built must not become the run's.
             model = trainer.model
-            first = setup.stand_in(source.get(trainer.step, model.local_rows()), model.shapes)
+            first = setup.stand_in(source.get(trainer.step, _rows_to_read(trainer)), model.shapes)
             model.compile(ModeKeys.TRAIN, for_training(first, task, pending.config, model))
         rollouts = None
         if task.samples:
@@ -307,6 +330,7 @@ def run_training(flags: RunConfig, callbacks: list[Callback]) -> Trainer:
         if isinstance(setup.data.train, Mixture):
             own.insert(0, EpochCounts(list(setup.data.train.parts), source))
         _announce_defaults(setup.run)
+        _warn_of_empty_rows(trainer)
         _announce_epochs(setup.data, source, setup.run.last_step)
         every = pending.config.log_step_count_steps
         own += [Tracking(x, every, lambda: bool(stop.number)) for x in trackers]

@@ -8,6 +8,7 @@ import pytest
 import meshformer as mf
 from meshformer.data import ByteVocabulary
 from meshformer.data.cutting import cut_prompt
+from meshformer.planning import advice
 from tests.helpers import IMPLS, LM, assert_close, metrics, tiny_hparams
 
 # Its rows have 16 tokens, and its context 64.
@@ -45,6 +46,49 @@ def test_rows_grow_to_the_longest_example_and_a_step_keeps_its_tokens(source, tm
     assert_close(
         evaluated["loss"], mf.evaluate(source, eval_data=data, hparams="max_length=64")["loss"]
     )
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        "mesh_shape=all:4,layout=batch:all",
+        pytest.param(
+            "mesh_shape=a:2;b:2,layout=outer_batch:a;inner_batch:b,outer_batch_size=4",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_fitted_batch_is_the_same_on_a_mesh_that_does_not_divide_it(
+    source, tmp_path, caplog, monkeypatch, mesh
+):
+    data = write_examples(tmp_path / "long.jsonl", *(LONG[:n] for n in range(33, 39)))
+    flags = {"warm_start_from": source, "train_data": data, "schedule": "train", "train_steps": 2}
+    flags["log_step_count_steps"] = 1
+    mf.train(tmp_path / "whole", **flags)
+    assert "empty row" not in caplog.text
+    # With so little memory the planner is asked too, and it has to count the empty rows.
+    monkeypatch.setattr(advice, "memory_at_hand", lambda devices: 1)
+    assert mf.train(tmp_path / "split", hparams=mesh, **flags).hparams.batch_size == 2
+    assert "2 empty rows" in caplog.text and "batch_size=4" in caplog.text
+    assert_close(*(metrics(tmp_path / run, "train") for run in ("whole", "split")))
+
+
+@pytest.mark.slow
+def test_a_fitted_batch_is_filled_on_a_resume_by_workers_and_in_stored_programs(
+    source, tmp_path, cli
+):
+    data = write_examples(tmp_path / "long.jsonl", *(LONG[:n] for n in range(33, 39)))
+    flags = [f"--warm_start_from={source}", f"--train_data={data}", "--schedule=train"]
+    steps = "--log_step_count_steps=1", "--hparams=train_steps=3"
+    whole, moved = (f"--output_dir={tmp_path / run}" for run in ("whole", "moved"))
+    cli("train", whole, *flags, *steps)
+    cli("train", moved, *flags, *steps, "--train_steps=1")
+    mesh = "--hparams=mesh_shape=all:4,layout=batch:all,mesh_impl=xla,train_steps=3"
+    cli("train", moved, mesh, "--workers=2", "--train_steps=2")
+    cli("compile", moved, mesh)
+    cli("train", moved, mesh, "--precompiled")
+    assert_close(*(metrics(tmp_path / run, "train") for run in ("whole", "moved")))
+    assert "does not divide" in cli("train", moved, "--hparams=batch_size=2", status=2).err
 
 
 def test_a_given_length_holds_and_new_data_on_a_resume_is_fitted(source, tmp_path, caplog):
