@@ -54,6 +54,9 @@ class RunSettings:
     hparams_set: str | None = None
     # The values that hparams had before the run's task set them for itself.
     displaced_hparams: dict[str, Any] = field(default_factory=dict)
+    # For a run that fine-tunes a model which was pre-trained here, the peak rate of that training.
+    # It is 0 if that rate says nothing about this run's.
+    pre_training_rate: float | None = None
     config: RunConfig = field(default_factory=RunConfig)
     changes: list[Change] = field(default_factory=list)
     sources: dict[str, StoredSource] = field(default_factory=dict)

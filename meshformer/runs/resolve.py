@@ -14,6 +14,7 @@ from meshformer.config.groups import (
     ExpertsConfig,
     LoraConfig,
     MeshConfig,
+    OptimizerConfig,
     PositionsConfig,
     ScheduleConfig,
     TaskConfig,
@@ -29,6 +30,7 @@ from meshformer.data.cutting import PROMPT_SHARE
 from meshformer.data.store.source import StoredSource
 from meshformer.decoding.options import DecodeOptions
 from meshformer.errors import MeshformerError
+from meshformer.program.schedule import learning_rate
 from meshformer.tasks import task_of
 
 _SOURCES = ("warm_start_from", "teacher")
@@ -105,8 +107,14 @@ def resolve(
     chosen: set[str] = set()
     if not resumed:
         inherited = _inherited(request, named, earlier)
-        left_open = _left_open(request, earlier, inherited, hparams) if not named else set()
-        chosen = left_open if fine_tuning_defaults.apply_to(hparams) else set()
+        left_open, pre_training_rate = set(), None
+        if earlier and _fine_tunes(request, earlier):
+            left_open = _left_open(request, earlier, inherited, hparams)
+            pre_training_rate = _pre_training_rate(request, earlier, inherited, hparams)
+        if fine_tuning_defaults.apply_to(hparams):
+            chosen = left_open
+        elif "train_steps" in left_open:
+            hparams.assign(Origin.DERIVED, train_steps=fine_tuning_defaults.POST_TRAINING_STEPS)
         known = RunSettings(
             hparams,
             known.model,
@@ -116,6 +124,7 @@ def resolve(
             trained_on_conversations=known.trained_on_conversations,
             hparams_set=known.hparams_set,
             displaced_hparams=_displaced(inherited, hparams, request, left_open),
+            pre_training_rate=pre_training_rate,
         )
     is_named = named or request.origin_of("hparams_set") == Origin.USER
     settings = dataclasses.replace(
@@ -143,7 +152,7 @@ def resolve(
     # The schedule ends where the run stops, unless --hparams names another end for it.
     if last_step is not None and "train_steps" not in request.hparams:
         hparams.assign(Origin.DERIVED, train_steps=last_step)
-    fine_tuning_defaults.choose(hparams, chosen)
+    fine_tuning_defaults.choose(hparams, chosen, settings.pre_training_rate)
     # A run that fell back to an older checkpoint takes the lost steps with its latest settings.
     step = resumed.step if resumed else 0
     changes = [dataclasses.replace(x, step=step) for x in known.changes if x.step > step]
@@ -189,28 +198,49 @@ def _inherited(request: RunConfig, named: HParams | None, earlier: Earlier | Non
     return hparams
 
 
+def _fine_tunes(request: RunConfig, earlier: Earlier) -> bool:
+    """Whether a new run starts from a Hugging Face model or a run of ours, and names no set."""
+    is_hugging_face = earlier.start == Start.FROM_PRETRAINED and bool(earlier.settings.pretrained)
+    return (is_hugging_face or earlier.start == Start.FROM_RUN) and not request.hparams_set
+
+
+def _is_pre_training(earlier: Earlier) -> bool:
+    """Whether the earlier model is a run of ours that was trained as a set or a program said."""
+    settings = earlier.settings
+    has_own_recipe = bool(settings.hparams_set) or not settings.pretrained
+    return earlier.start == Start.FROM_RUN and has_own_recipe and settings.pre_training_rate is None
+
+
+def _pre_training_rate(
+    request: RunConfig, earlier: Earlier, inherited: HParams, hparams: HParams
+) -> float | None:
+    """The `pre_training_rate` of a run that fine-tunes the earlier model."""
+    rate = earlier.settings.pre_training_rate
+    if _is_pre_training(earlier):
+        schedule = earlier.settings.hparams[ScheduleConfig]
+        end = schedule.train_steps
+        steps = [*range(0, end, end // 100 + 1), min(schedule.learning_rate_warmup_steps, end)]
+        rate = max(learning_rate(earlier.settings.hparams, step) for step in steps)
+    before, now = (x[OptimizerConfig].optimizer for x in (inherited, hparams))
+    # A rate means something only with its optimizer.
+    return 0.0 if rate and "optimizer" in request.hparams and now != before else rate
+
+
 def _left_open(
-    request: RunConfig, earlier: Earlier | None, inherited: HParams, hparams: HParams
+    request: RunConfig, earlier: Earlier, inherited: HParams, hparams: HParams
 ) -> set[str]:
-    """The hparams of a new run without a set that are left to the defaults for fine-tuning."""
-    if not earlier or not _descends_from_pretrained(earlier):
-        return set()
+    """The hparams that are left to the defaults for fine-tuning."""
     has_end = request.train_steps is not None or request.epochs
     given = {*request.hparams, *(["train_steps"] if has_end else [])}
     names = fine_tuning_defaults.left_open(inherited, hparams, given)
-    if earlier.start == Start.FROM_RUN:
-        # What a user chose for that run is inherited, and what was left open is so again.
-        again = {*earlier.settings.displaced_hparams, *fine_tuning_defaults.ADAPTERS}
+    if earlier.start == Start.FROM_RUN and not _is_pre_training(earlier):
+        # What a user chose for that run is inherited, and what was left open is so again. Its
+        # length was for its own data, whoever chose it.
+        again = {*earlier.settings.displaced_hparams, *fine_tuning_defaults.ADAPTERS, "train_steps"}
         if fine_tuning_defaults.SCHEDULE in again:
             again.update(fine_tuning_defaults.STAGES)
         names &= again
     return names
-
-
-def _descends_from_pretrained(earlier: Earlier) -> bool:
-    """Whether a new run starts from a Hugging Face model, or from a run of one without a set."""
-    is_new = earlier.start in (Start.FROM_PRETRAINED, Start.FROM_RUN)
-    return is_new and bool(earlier.settings.pretrained) and not earlier.settings.hparams_set
 
 
 def _displaced(

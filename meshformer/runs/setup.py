@@ -8,6 +8,7 @@ from typing import Any
 from meshformer.backends import resolve_mesh_impl
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.checkpoint.settings import RunSettings
+from meshformer.config import fine_tuning_defaults
 from meshformer.config.data_config import COLUMN_FLAGS
 from meshformer.config.groups import LoraConfig, MeshConfig, TaskConfig, TransformerConfig
 from meshformer.config.hparams import HParams, get_hparams
@@ -296,6 +297,10 @@ def _measure(
         Reader(name, str(weight), split.fingerprint, len(task.rows(split)))
         for name, weight, split in zip(data.sources, weights, parts_of(data.train), strict=False)
     ]
+    if "batch_size" in run.chosen and not task.samples:
+        rows = sum(reader.rows_per_epoch or 0 for reader in readers)
+        fitted["batch_size"] = fine_tuning_defaults.batch_size(task.hparams, rows)
+        with_data(task.hparams, problem, fitted)
     steps = config.eval_steps or EVAL_STEPS
     of_metrics = metric_inputs(config, task, data.eval, steps)
     return DataStatistics(

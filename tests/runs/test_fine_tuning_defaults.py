@@ -6,15 +6,18 @@ from unittest import mock
 import pytest
 
 import meshformer as mf
+from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.checkpoint.settings import RunSettings
-from meshformer.config.fine_tuning_defaults import row_length
+from meshformer.config.fine_tuning_defaults import batch_size, row_length
 from meshformer.config.options import Origin
 from meshformer.config.run_config import RunConfig
+from meshformer.data import ByteVocabulary
 from meshformer.data.batching.order import Reader
 from meshformer.interop.describing import hparams_of
 from meshformer.interop.huggingface.source import read_config
 from meshformer.program.schedule import learning_rate
 from meshformer.runs.resolve import DataStatistics, Earlier, Start, resolve
+from tests.helpers import LM, tiny_hparams
 from tests.interop.pretrained import LLAMA, write_model
 
 CONFIG = {
@@ -172,6 +175,82 @@ def test_a_run_from_a_run_inherits_what_was_given_and_chooses_the_rest_anew(mode
     given = run_from(model(), "learning_rate=0.5,batch_size=2")
     later = run_from(after(given, Start.FROM_RUN))
     assert (max(rates(later)), later.settings.hparams.batch_size) == (0.5, 2)
+
+
+@pytest.mark.parametrize("flags", [{"train_steps": 20}, {"epochs": 2}])
+def test_a_run_never_inherits_the_length_that_was_given_for_other_data(model, flags):
+    first = after(run_from(model(), **flags), Start.FROM_RUN)
+    assert run_from(first).last_step == 300
+    assert run_from(first, task="dpo").last_step == 1000
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "constant * linear_warmup * linear_decay",
+        "linear_warmup*linear_decay",
+        "constant*linear_warmup*rsqrt_decay",
+        "constant*linear_warmup*single_cycle_cos_decay",
+    ],
+)
+def test_a_schedule_that_is_given_reaches_the_default_rate(model, schedule):
+    found = rates(run_from(model(), f"learning_rate_schedule={schedule}"))
+    assert (found.index(max(found)), max(found)) == (30, pytest.approx(6.9e-5))
+
+
+def pre_trained(name, hparams=""):
+    named = mf.get_hparams(name, hparams)
+    named.problem_hparams = mf.ProblemHParams({"targets": 128})
+    settings = RunSettings(named.attributed_to(Origin.STORED), "mtf_transformer", 0)
+    settings.hparams_set = name
+    return Earlier(Start.FROM_RUN, settings, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "earlier", "given", "peak"),
+    [
+        ("meshformer_lm_base", "", "", 6e-5),
+        ("meshformer_lm_base", "", "lora_rank=8", 6e-4),
+        ("meshformer_lm_base", "learning_rate=0.02,learning_rate_is_peak=true", "", 2e-3),
+        ("meshformer_lm_base", "", "learning_rate=0.5", 0.5),
+        ("mtf_transformer_base_lm", "", "", 1e-3),
+        ("mtf_transformer_base_lm", "", "optimizer=AdamW", 7.8e-5),
+    ],
+)
+def test_a_run_from_our_own_pre_training_has_a_schedule_of_its_own(name, earlier, given, peak):
+    run = run_from(pre_trained(name, earlier), given, fitted={"batch_size": 8})
+    found = rates(run)
+    assert run.last_step == 300
+    assert [found[n] / peak for n in (15, 30, 240, 270, 300)] == pytest.approx([0.5, 1, 1, 0.5, 0])
+    assert rates(run_from(after(run, Start.RESUME))) == found
+
+
+def test_the_rate_of_pre_training_holds_for_later_runs_and_its_set_repeats_it():
+    name = "meshformer_lm_base"
+    first = run_from(pre_trained(name))
+    dpo = run_from(after(first, Start.FROM_RUN), task="dpo")
+    assert (set(rates(dpo)), dpo.last_step) == ({1e-6}, 1000)
+    assert rates(run_from(after(dpo, Start.FROM_RUN))) == rates(first)
+    assert max(rates(run_from(after(first, Start.FROM_RUN), "lora_rank=8"))) == 6e-4
+    for earlier in (pre_trained(name), after(first, Start.FROM_RUN)):
+        again = run_from(earlier, hparams_set=name)
+        assert (again.last_step, max(rates(again)), again.chosen) == (20_000, 6e-4, set())
+
+
+@pytest.mark.parametrize(
+    ("rows", "microbatches", "size"), [(5, 1, 8), (1000, 1, 32), (10**6, 1, 256), (5, 16, 16)]
+)
+def test_small_data_gets_fewer_rows_than_pre_training_had(rows, microbatches, size):
+    hparams = mf.get_hparams("meshformer_lm_base", f"num_microbatches={microbatches}")
+    assert batch_size(hparams, rows) == size
+
+
+def test_a_run_from_a_saved_model_stores_what_it_chose(book, tmp_path):
+    mf.Trainer(tiny_hparams(**LM, batch_size=64), vocabulary=ByteVocabulary()).save(tmp_path / "a")
+    mf.train(tmp_path / "b", warm_start_from=tmp_path / "a", train_data=book, train_steps=0)
+    stored = RunFolder(tmp_path / "b").read_settings()
+    assert (stored.hparams.batch_size, stored.hparams.learning_rate_constant) == (8, 1e-3)
+    assert stored.pre_training_rate == 0.01
 
 
 @pytest.mark.slow

@@ -142,7 +142,8 @@ def test_a_run_keeps_its_reference_when_it_resumes_and_exports_without_it(
     flags = {"train_data": tmp_path / "book.txt", "log_step_count_steps": 1}
     base = {"hparams_set": "mtf_transformer_single", "hparams": hparams, "task": "anchored"}
     mf.train(tmp_path / "base", train_steps=3, **base, **flags)
-    flags |= {"warm_start_from": tmp_path / "base", "task": "anchored", "hparams": "kl_weight=2"}
+    flags |= {"warm_start_from": tmp_path / "base", "task": "anchored"}
+    flags["hparams"] = "kl_weight=2,learning_rate=0.01,learning_rate_schedule=constant"
     mf.train(tmp_path / "whole", train_steps=4, **flags)
     mf.train(tmp_path / "parts", train_steps=2, **flags)
     first = json.loads((tmp_path / "parts" / "metrics.jsonl").read_text().splitlines()[0])
