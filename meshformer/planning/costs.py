@@ -21,6 +21,7 @@ from meshformer.config.overrides import join_overrides
 from meshformer.errors import MeshformerError
 from meshformer.io.units import in_bytes
 from meshformer.models.base import MtfModel
+from meshformer.planning import words
 from meshformer.planning.estimator import Estimator
 from meshformer.planning.hardware import Hardware
 from meshformer.planning.memory import Memory, family
@@ -122,11 +123,15 @@ class Plan:
         return max(0, math.ceil(self.memory.peak - self.hardware.memory))
 
     def shortfall(self) -> str:
-        largest = ", ".join(f"{name} ({in_bytes(n)})" for name, n in self.memory.largest.items())
+        """Sentences that say how much memory is missing, and what takes the most."""
+        largest = "; ".join(
+            f"{text} ({in_bytes(size)} of {words.KINDS_OF_MEMORY[kind]})"
+            for (text, kind), size in self.memory.largest_in_words.items()
+        )
         return (
             f"Each device needs an estimated {in_bytes(self.memory.peak)} and has "
             f"{in_bytes(self.hardware.memory)}: {in_bytes(self.missing)} is missing. "
-            f"The largest are {largest}."
+            f"The largest are: {largest}."
         )
 
     def document(self) -> dict[str, Any]:
@@ -139,8 +144,13 @@ class Plan:
             "hardware": dataclasses.asdict(self.hardware),
             "parameters": self.parameters,
             "fits": not self.missing,
-            "estimated_memory": {"peak": self.memory.peak, "missing": self.missing}
-            | dataclasses.asdict(self.memory),
+            "estimated_memory": {
+                "peak": self.memory.peak,
+                "missing": self.missing,
+                "most": self.memory.most,
+                "at_peak": self.memory.at_peak,
+                "largest": self.memory.largest,
+            },
             "flops": dataclasses.asdict(self.flops),
             "collectives": [
                 {"kind": c.kind, "axes": c.axes, "count": c.count, "bytes": c.bytes}

@@ -10,7 +10,7 @@ import numpy as np
 
 from meshformer.compiler.optimizers.update import Update
 from meshformer.planning.hardware import Work
-from meshformer.planning.memory import KINDS, Lifetimes, Memory, variable_buffers
+from meshformer.planning.memory import KINDS, Lifetimes, Memory, description, variable_buffers
 from meshformer.planning.op_costs import OpCost
 from meshformer.planning.terms import Scope, Split, StepTerms, Term, dims_of
 from meshformer.program import Target
@@ -19,6 +19,8 @@ from meshformer.program import Target
 _OVERHEAD = {"simd": 0.12, "xla": 0.05}
 # An operation runs once a step, once for each pass over a part of the batch, or for each block.
 _ONCE, _EACH_PASS, _EACH_BLOCK = range(3)
+# How many of the largest tensors a plan names.
+_LARGEST = 4
 
 
 class Estimator:
@@ -27,7 +29,7 @@ class Estimator:
     def __init__(self, terms: StepTerms, costs: dict[str, OpCost], target: Target) -> None:
         self._overhead = _OVERHEAD[target.mesh_impl]
         variables, tensors = variable_buffers(terms), Lifetimes(terms, costs, target).buffers()
-        self._buffers = variables + tensors
+        self._variables, self._buffers = variables, variables + tensors
 
         works: list[tuple[int, Term, Work]] = []
         for op in terms.operations:
@@ -70,10 +72,14 @@ class Estimator:
         held = self._held @ np.array([term.elements(split) for term in self._terms])
         peak = held.sum(0).argmax()
         named: collections.Counter[str] = collections.Counter()
+        described: collections.Counter[tuple[str, str]] = collections.Counter()
         for x in self._buffers:
             if x.first <= peak <= x.last:
-                named[f"{x.kind} {x.origin}"] += round(x.width * x.term.elements(split))
+                size = round(x.width * x.term.elements(split))
+                named[f"{x.kind} {x.origin}"] += size
+                described[description(x, self._variables), x.kind] += size
         at_peak = dict(zip(KINDS, map(round, held[:, peak]), strict=True))
         most = dict(zip(KINDS, map(round, held.max(1)), strict=True))
         gaps = {"overhead": round(self._overhead * sum(at_peak.values()))}
-        return Memory(most | gaps, at_peak | gaps, dict(named.most_common(4)))
+        largest = dict(named.most_common(_LARGEST)), dict(described.most_common(_LARGEST))
+        return Memory(most | gaps, at_peak | gaps, *largest)

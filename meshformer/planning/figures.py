@@ -12,13 +12,6 @@ CAVEAT = (
     "assume rows without padding, and leave out compiling, evaluations, checkpoints and "
     "restarts. Time a short run before you book a long one."
 )
-KIND_NAMES = {
-    "weights": "weights",
-    "optimizer": "optimizer state",
-    "gradients": "gradients",
-    "activations": "activations",
-    "overhead": "overhead",
-}
 
 
 class Table(NamedTuple):
@@ -93,7 +86,9 @@ def step(plan: Plan) -> dict[str, str]:
 
 def memory_table(plan: Plan) -> Table:
     at_peak, most = plan.memory.at_peak, plan.memory.most
-    rows = [[name, in_bytes(at_peak[k]), in_bytes(most[k])] for k, name in KIND_NAMES.items()]
+    rows = [
+        [name, in_bytes(at_peak[k]), in_bytes(most[k])] for k, name in words.KINDS_OF_MEMORY.items()
+    ]
     return Table(["", "at the step's peak", "most at any time"], rows)
 
 

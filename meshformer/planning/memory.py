@@ -11,6 +11,7 @@ from meshformer.compiler.schedule import gathered_dtypes, users_of
 from meshformer.ops.loop import Begin, End, Sum
 from meshformer.ops.quantized import QuantizedWeight, bytes_per_value
 from meshformer.ops.variables import is_trained, roles, variable_info
+from meshformer.planning import words
 from meshformer.planning.op_costs import OpCost
 from meshformer.planning.terms import Scope, StepTerms, Term, expert_kernel
 from meshformer.program import Role, Target
@@ -20,12 +21,17 @@ KINDS = ("weights", "optimizer", "gradients", "activations")
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes by kind. Gradients grow while activations shrink, so the `most` of each kind add up
-    to more than is held `at_peak`. `largest` names what is held then."""
+    """The bytes that one device holds, by kind.
+
+    Gradients grow while activations shrink, so the `most` of each kind add up to more than is held
+    `at_peak`. `largest` has the largest tensors at the peak by their names in the graph, and
+    `largest_in_words` has them by a description and a kind.
+    """
 
     most: dict[str, int]
     at_peak: dict[str, int]
     largest: dict[str, int]
+    largest_in_words: dict[tuple[str, str], int]
 
     @property
     def peak(self) -> int:
@@ -49,6 +55,19 @@ class Buffer:
 def family(name: str) -> str:
     """One name for the same tensor of every layer."""
     return re.sub(r"_\d+(?=/|$)", "", name).removeprefix("transformer/")
+
+
+def description(buffer: Buffer, variables: list[Buffer]) -> str:
+    """What a buffer holds, in the words that the picture of a plan uses."""
+    preposition, _, path = buffer.origin.partition(" ")
+    if preposition == "of":
+        return words.weight(path)
+    if not buffer.term.dims:
+        return words.SCRATCH
+    # A gradient or a gathered copy is named after its operation, but has its weight's dimensions.
+    alike = (x for x in variables if x.kind == "weights" and x.term.dims == buffer.term.dims)
+    weights = dict.fromkeys(description(x, []) for x in alike)
+    return " or ".join(weights) or words.activation(path, buffer.term.dims)
 
 
 def variable_buffers(terms: StepTerms) -> list[Buffer]:

@@ -3,7 +3,7 @@
 import jinja2
 
 from meshformer.io.units import counted, in_bytes, in_seconds
-from meshformer.planning import figures, pictures
+from meshformer.planning import figures, pictures, words
 from meshformer.planning.costs import Plan
 from meshformer.planning.duration import Duration
 
@@ -26,7 +26,7 @@ def page(
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(figures=figures, pictures=pictures, counted=counted)
+    environment.globals.update(figures=figures, pictures=pictures, words=words, counted=counted)
     environment.filters.update(in_bytes=in_bytes, in_seconds=in_seconds, commas="{:,}".format)
     environment.tests["gap"] = lambda host: isinstance(host, pictures.Gap)
     template = environment.get_template("page.html.jinja")

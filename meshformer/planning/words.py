@@ -4,6 +4,7 @@ Anything that these tables do not know, such as a tensor of a user's own layer, 
 """
 
 import re
+from collections.abc import Set
 from typing import NamedTuple
 
 from meshformer.config.mesh import LAYERS_DIM, MICROBATCH_DIM, Partition
@@ -27,6 +28,14 @@ EXPLANATIONS = {
     PIPELINE: "Each device is a stage that holds some of the layers, and passes each "
     "microbatch on to the next stage.",
 }
+KINDS_OF_MEMORY = {
+    "weights": "weights",
+    "optimizer": "optimizer state",
+    "gradients": "gradients",
+    "activations": "activations",
+    "overhead": "overhead",
+}
+SCRATCH = "An operation's scratch space"
 COLLECTIVES = {
     "allreduce": "all-reduce",
     "allconcat": "all-gather",
@@ -118,10 +127,15 @@ def dimension(name: str) -> Dimension:
     return _DIMENSIONS.get(name, Dimension(name, f"entries of {name}"))
 
 
+def weight(path: str) -> str:
+    return next((text for pattern, text in _WEIGHTS.items() if re.search(pattern, path)), path)
+
+
+def activation(path: str, dims: Set[str]) -> str:
+    return next((text for needed, text in _ACTIVATIONS if needed <= dims), path)
+
+
 def tensor(name: str, x: Partition) -> str:
     """What a tensor is. `name` is its key in `Plan.tensors`, which begins with its kind."""
     kind, _, path = name.partition(" ")
-    if kind == "weight":
-        return next((text for pattern, text in _WEIGHTS.items() if re.search(pattern, path)), path)
-    dims = {dim for dim, _ in x.dims}
-    return next((text for needed, text in _ACTIVATIONS if needed <= dims), path)
+    return weight(path) if kind == "weight" else activation(path, {dim for dim, _ in x.dims})

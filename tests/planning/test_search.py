@@ -1,6 +1,7 @@
 """The search for the fastest layout that fits."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -63,4 +64,5 @@ def test_when_nothing_fits_the_plan_says_what_is_missing_and_largest(cli):
     text = f"--hparams={overrides(**MIDDLING, mesh_shape='all:2', layout='auto')}"
     out = cli("plan", TINY_SET, text, "--vocab_size=40", "--memory_gb=0.01").out
     assert "Nothing fits" in out and "--hparams=" not in out
-    assert "MB is missing. The largest are optimizer of decoder/" in out
+    largest = out.partition("MB is missing. The largest are: ")[2]
+    assert re.match(r"MLP matrix \(.* of optimizer state\); ", largest) and "/" not in largest
