@@ -20,11 +20,24 @@ _SCRIPT = """\
 # another machine, check its paths, and those in its config file if it has one.
 {directives}
 
-srun {command} "$@"
-status=$?
-# The signal before the time limit makes the run save a checkpoint and exit with 143. Slurm
-# requeues a job by itself only after a preemption or a node's failure, so the script asks for it.
-if [ "$status" -eq 143 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+# Some clusters would kill the other tasks as soon as the first has saved and exited.
+export SLURM_KILL_BAD_EXIT=0
+result=$(mktemp)
+trap 'rm -f "$result"' EXIT
+srun {command} --json "$@" | tee "$result"
+status=${{PIPESTATUS[0]}}
+
+# The signal before the time limit makes the run save a checkpoint, print its step and exit with
+# 143. Slurm requeues a job by itself only after a preemption or a node's failure, so the script
+# asks for it. A job that saved nothing would only fail in the same way again, without end.
+if [ "$status" -eq 143 ]; then
+    if grep -q '{{"step": ' "$result"; then
+        scontrol requeue "$SLURM_JOB_ID"
+    else
+        echo "The job was stopped before it could save, so it is not requeued. If its time" \\
+            "ran out, raise --time, or prepare the data first with 'meshformer datagen'." >&2
+    fi
+fi
 exit "$status"
 """
 

@@ -11,6 +11,7 @@ import pytest
 
 import meshformer as mf
 from meshformer import planning
+from meshformer.checkpoint.run_folder import json_line
 from meshformer.config.mesh import MeshSpec
 from meshformer.planning import slurm
 from meshformer.runs.config_file import read_config
@@ -107,7 +108,7 @@ def test_the_config_keeps_the_planned_vocabulary_the_batch_and_the_users_code(cl
     assert (written.hparams["batch_size"], written.hparams["max_length"]) == ("16", "128")
 
 
-def test_the_script_passes_every_flag_on_whole_and_requeues_only_after_the_signal(cli):
+def test_the_script_passes_every_flag_on_whole_and_requeues_only_a_run_that_saved(cli):
     data = f"{AWKWARD}\n*.txt"
     flags = f"--train_data={data}", "--train_data=text.txt", f"--output_dir={AWKWARD}"
     hosts = "--hardware=h100", "--devices_per_host=1"
@@ -116,8 +117,10 @@ def test_the_script_passes_every_flag_on_whole_and_requeues_only_after_the_signa
     assert {"--job-name=it_s_a_run_HOME_x_", "--nodes=2", "--time=2:00:00"} < directives(
         Path("my job.sh").read_text()
     )
-    for status, told in [(0, ""), (1, ""), (143, "requeue 7")]:
-        srun = f"printf '%s\\0' \"$@\" > arguments; exit {status}"
+    saved = json_line({"step": 3, "loss": 1.5})
+    outcomes = [(0, saved, ""), (1, "", ""), (143, "", ""), (143, saved, "requeue 7")]
+    for status, printed, told in outcomes:
+        srun = f"printf '%s\\0' \"$@\" > arguments; echo '{printed}'; exit {status}"
         assert run_script("my job.sh", srun, "--vocab=a b") == (status, told)
     arguments = Path("arguments").read_text().split("\0")[:-1]
     assert arguments[:2] == ["meshformer", "train"] and arguments[-1] == "--vocab=a b"
@@ -139,6 +142,18 @@ def test_the_script_trains_with_a_task_on_each_node(cli):
         SLURM_PROCID=0 "$@" && wait $other"""
     assert run_script("job.sh", srun) == (0, "")
     assert max(metrics("run", "train")) == 2
+
+
+@pytest.mark.slow
+def test_the_script_requeues_a_run_that_the_signal_has_stopped(cli):
+    flags = "--train_data=text.txt", "--output_dir=run", "--tokens=1B", "--vocab=bytes"
+    cli("plan", *TINY, *flags, "--hardware=cpu", "--write_slurm=job.sh")
+    srun = """
+        "$@" & task=$!
+        while kill -0 $task && [ ! -s run/metrics.jsonl ]; do sleep 0.2; done
+        kill -TERM $task; wait $task"""
+    assert run_script("job.sh", srun) == (143, "requeue 7")
+    assert mf.load("run").step > 0
 
 
 def test_the_script_asks_for_the_plans_hosts_and_for_time_to_save():
