@@ -1,10 +1,13 @@
 """The flags of `meshformer train` that make the run which a plan describes."""
 
+import math
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from meshformer.config.fine_tuning_defaults import STAGES
+from meshformer.config.groups import ScheduleConfig
 from meshformer.config.hparams import HParams
 from meshformer.config.overrides import join_overrides
 from meshformer.config.run_config import FLAGS, RunConfig
@@ -58,7 +61,24 @@ def training_flags(
         name for name in (*changed, "max_length", "batch_size") if name not in plan.choice._fields
     ]
     flags = {name: flags[name] for name in FLAGS["train"] if name in flags}
-    return flags | {"hparams": {n: getattr(hparams, n) for n in names} | plan.choice.overrides()}
+    values = {name: getattr(hparams, name) for name in names}
+    if duration and run.hparams_set and "train_steps" not in values:
+        values = _shorter_stages(hparams[ScheduleConfig], duration.steps) | values
+    return flags | {"hparams": values | plan.choice.overrides()}
+
+
+def _shorter_stages(schedule: ScheduleConfig, steps: int) -> dict[str, int]:
+    """A set's warm-up and decay, scaled down if a run of `steps` would never reach its peak rate.
+
+    Under other factors, such as `rsqrt_decay`, a shorter warm-up would raise the peak.
+    """
+    if not set(schedule.factors) <= {"constant", *STAGES.values()}:
+        return {}
+    stages = {name: schedule[name] for name, factor in STAGES.items() if factor in schedule.factors}
+    if steps >= sum(stages.values()):
+        return {}
+    whole = max(schedule.train_steps, sum(stages.values()))
+    return {name: math.ceil(length * steps / whole) for name, length in stages.items()}
 
 
 def lacking_flags(flags: dict[str, Any]) -> list[str]:

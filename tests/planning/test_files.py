@@ -14,6 +14,7 @@ from meshformer import planning
 from meshformer.checkpoint.run_folder import json_line
 from meshformer.config.mesh import MeshSpec
 from meshformer.planning import slurm
+from meshformer.program.schedule import learning_rate
 from meshformer.runs.config_file import read_config
 from tests.helpers import COMMAND, ENVIRONMENT, LM, metrics, overrides
 from tests.planning.models import TINY_SET, Product, plan_of
@@ -106,6 +107,15 @@ def test_the_config_keeps_the_planned_vocabulary_the_batch_and_the_users_code(cl
     written = read_config(Path("plan.yaml"))
     assert (written.vocab, written.t2t_usr_dir) == ("bpe:1000", os.path.abspath("mine"))
     assert (written.hparams["batch_size"], written.hparams["max_length"]) == ("16", "128")
+
+
+def test_a_run_that_is_shorter_than_its_sets_warm_up_still_reaches_the_peak_rate(cli):
+    flags = "--hparams_set=meshformer_lm_tiny", "--hparams=decoder_layers=[drd]", "--hardware=l4"
+    cli("plan", *flags, f"--tokens={100 * 16 * 128}", "--write_config=plan.yaml")
+    written = read_config(Path("plan.yaml"))
+    hparams = mf.get_hparams(written.hparams_set, written.hparams)
+    hparams.train_steps = written.train_steps
+    assert [learning_rate(hparams, step) for step in (0, 2, 90, 100)] == [0, 3e-3, 3e-3, 0]
 
 
 def test_the_script_passes_every_flag_on_whole_and_requeues_only_a_run_that_saved(cli):
