@@ -143,7 +143,7 @@ def _progress_bar() -> Iterator[Callable[[float, str], None]]:
 @_file("--html", "Also write a page that draws the plan.")
 @_file("--write_config", "Write the plan as a file for `meshformer train --config`.")
 @_file("--write_slurm", "Write a Slurm script that trains with the plan.")
-@click.option("--overwrite", is_flag=True, help="Replace a config file or a script that exists.")
+@click.option("--overwrite", is_flag=True, help="Replace the files to write, if they exist.")
 @combined(*map(flag, _OF_TRAIN))
 @json_flag
 def command(

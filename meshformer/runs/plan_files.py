@@ -1,6 +1,7 @@
 """The files that `meshformer plan` writes: a page, a config file and a Slurm script."""
 
 import logging
+import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ _CONFIG_HEADER = """\
 
 @dataclass(frozen=True)
 class PlanFiles:
-    """The paths that a plan is written to. Only `overwrite` replaces a config or a script."""
+    """The paths that a plan is written to. Only `overwrite` replaces a file that is no page."""
 
     html: Path | None
     config: Path | None
@@ -49,7 +50,8 @@ class PlanFiles:
                 )
             if (other := taken.setdefault(path.resolve(), flag)) != flag:
                 raise MeshformerError(f"{other} writes {path} too. Give {flag} another name.")
-            if flag != "--html" and not self.overwrite and (path.exists() or path.is_symlink()):
+            exists = path.exists() or path.is_symlink()
+            if exists and not self.overwrite and (flag != "--html" or _holds_other_work(path)):
                 raise MeshformerError(
                     f"{path} exists. Give {flag} another name, or add --overwrite to replace it."
                 )
@@ -105,6 +107,15 @@ class PlanFiles:
         except OSError as error:
             raise MeshformerError(f"cannot write {path}: {error.strerror}.") from None
         log.info(f"Wrote {path}.")
+
+
+def _holds_other_work(path: Path) -> bool:
+    """Whether a file holds anything but the page of a plan, which the next plan may replace."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return path.is_file()
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return bool(start) and not (start.startswith(b"<!doctype html>") and b"<title>Plan " in start)
 
 
 def _warn_without_weights(model: str) -> None:

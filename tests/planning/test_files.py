@@ -187,6 +187,14 @@ def test_a_file_that_exists_is_replaced_only_when_asked(cli, flag):
     assert "Written by `meshformer plan`" in Path("mine").read_text()
 
 
+def test_a_page_replaces_an_earlier_page_and_no_other_file(cli):
+    assert "add --overwrite" in cli("plan", *TINY, "--html=text.txt", status=2).err
+    assert Path("text.txt").read_text().startswith("a line of text")
+    for hardware in ("a100", "l4"):
+        cli("plan", *TINY, "--html=plan.html", f"--hardware={hardware}")
+    assert "(l4)" in Path("plan.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
