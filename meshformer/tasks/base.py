@@ -105,8 +105,7 @@ class Task(abc.ABC):
     #: Values of built-in hparams that a run takes, unless --hparams names them.
     defaults: ClassVar[Mapping[str, Any]] = {}
     #: AdamW's rate for a run that names neither a rate nor a set: without LoRA, and with it. If
-    #: there is none, a pretrained model gets the defaults for fine-tuning, and any other model
-    #: trains as it did before.
+    #: there is none, such a run gets the defaults for fine-tuning.
     learning_rates: ClassVar[tuple[float, float] | None] = None
     #: The metrics that can rank checkpoints, each with "min" or "max" for its best value. The first
     #: is the default of --eval_metric.
