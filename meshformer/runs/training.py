@@ -241,9 +241,8 @@ def _trainer(pending: PendingRun, setup: Setup) -> Trainer:
         | {"--eval_metric": config.eval_metric, **{name: config[name] for name in timing}}
     )
     if example := model.feeder.example:
-        model.feeder.require_memory(
-            ModeKeys.TRAIN, example, trainer.hparams[BatchConfig].batch_size
-        )
+        rows = trainer.hparams[BatchConfig].batch_size + _empty_rows(trainer)
+        model.feeder.require_memory(ModeKeys.TRAIN, example, rows)
     log.info(trainer.summary())
     schedule = trainer.hparams[ScheduleConfig]
     warn_if_short(schedule, schedule.train_steps)

@@ -53,7 +53,7 @@ def test_rows_grow_to_the_longest_example_and_a_step_keeps_its_tokens(source, tm
     [
         "mesh_shape=all:4,layout=batch:all",
         pytest.param(
-            "mesh_shape=a:2;b:2,layout=outer_batch:a;inner_batch:b,outer_batch_size=4",
+            "mesh_shape=a:2;b:2,layout=outer_batch:a;inner_batch:b,outer_batch_size=2",
             marks=pytest.mark.slow,
         ),
     ],
