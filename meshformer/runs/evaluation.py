@@ -38,6 +38,7 @@ from meshformer.training import loops
 from meshformer.training.callbacks import Callback, Callbacks, listed
 from meshformer.training.reporting import MetricsLog, TensorBoard
 from meshformer.training.restoring import Purpose, restore, use_checkpoint
+from meshformer.training.trackers import tracking_evaluations
 
 log = logging.getLogger(__name__)
 
@@ -133,17 +134,25 @@ def evaluate_on_schedule(flags: RunConfig, callbacks: list[Callback]) -> Trainer
     if keeps_on and not folder.checkpoints.steps():
         log.info(f"Waiting for a checkpoint in {folder.path}.")
         _await_checkpoint(folder, -1, flags.eval_timeout_mins)
-    # The figures go into the same log as the trainer's, so they must cover as many batches.
-    stored = folder.read_settings().config.eval_steps if folder.exists() else None
+    stored = folder.read_settings().config if folder.exists() else RunConfig()
     board = TensorBoard(folder.path)
     flags = flags.copy().update(output_dir=str(folder.path.absolute()))
-    evaluation = _Evaluation(flags, flags.eval_steps or stored or EVAL_STEPS, board)
-    trainer, callbacks = evaluation.trainer, [MetricsLog(folder.path), board, *callbacks]
-    if not keeps_on:
-        evaluation.source.restore(trainer, Purpose.EVALUATION)
-        evaluation.run(callbacks)
-        return trainer
+    with tracking_evaluations(flags.report_to or stored.report_to, folder) as trackers:
+        # The figures go into the same log as the trainer's, so they must cover as many batches.
+        evaluation = _Evaluation(flags, flags.eval_steps or stored.eval_steps or EVAL_STEPS, board)
+        callbacks = [MetricsLog(folder.path), board, *trackers, *callbacks]
+        if keeps_on:
+            _evaluate_each_checkpoint(evaluation, folder, flags, callbacks)
+        else:
+            evaluation.source.restore(evaluation.trainer, Purpose.EVALUATION)
+            evaluation.run(callbacks)
+    return evaluation.trainer
 
+
+def _evaluate_each_checkpoint(
+    evaluation: _Evaluation, folder: RunFolder, flags: RunConfig, callbacks: list[Callback]
+) -> None:
+    trainer = evaluation.trainer
     last_step, cluster, seen = flags.train_steps, trainer.model.cluster, -1
     use = functools.partial(restore, trainer.optimizer, purpose=Purpose.EVALUATION)
     while seen < (trainer.hparams[ScheduleConfig].train_steps if last_step is None else last_step):
@@ -158,4 +167,3 @@ def evaluate_on_schedule(flags: RunConfig, callbacks: list[Callback]) -> Trainer
             log.warning(f"{error}\nSkipping it.")
             continue
         evaluation.run(callbacks)
-    return trainer

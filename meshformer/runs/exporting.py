@@ -59,7 +59,7 @@ def run_export(config: RunConfig, folder: AnyPath, format: str) -> int:
             export_saved_model(trainer, partial)
         return trainer.step
 
-    from meshformer.interop.huggingface.card import CARD_FILE, ModelCard
+    from meshformer.interop.huggingface.card import CARD_FILE, ModelCard, own_log
     from meshformer.interop.huggingface.export import Exporter
 
     source, _ = source_of(config)
@@ -67,7 +67,8 @@ def run_export(config: RunConfig, folder: AnyPath, format: str) -> int:
     exporter = Exporter(source, hparams.assign(Origin.DERIVED, **_ONE_DEVICE))
     with _whole_or_nothing(folder) as partial, Activity("Exporting"):
         write = exporter.write_adapter if format == "peft" else exporter.write_model
-        step, log = write(partial), RunFolder(str(config.output_dir)).read_metrics()
+        step = write(partial)
+        log = own_log(RunFolder(str(config.output_dir)), step)
         # The folder was empty at first, but a large export leaves a user time to write a card.
         if not (folder / CARD_FILE).exists():
             ModelCard(partial, str(folder.absolute()), source.settings, step, log).write()

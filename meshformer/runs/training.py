@@ -281,8 +281,6 @@ def run_training(flags: RunConfig, callbacks: list[Callback]) -> Trainer:
     if cluster_spec().is_evaluator:
         flags = flags.copy().update(schedule="continuous_eval")
     if not flags.trains:
-        if set(flags.report_to) - {"tensorboard"}:
-            log.warning("--report_to is for the trainer. An evaluator writes to the run's folder.")
         return evaluate_on_schedule(flags, callbacks)
     folder.require_free()
     folder.require_own_log()

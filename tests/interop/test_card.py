@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import meshformer as mf
+from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.errors import MeshformerError
 from meshformer.interop.huggingface.export import Exporter
 from tests.helpers import assert_close, metrics
@@ -82,6 +83,13 @@ def test_an_earlier_step_has_its_own_settings_and_results(run, tmp_path):
     card = exported(run, tmp_path / "out", "peft", checkpoint_step=2)
     assert yaml.safe_load(blocks(card, "yaml")[0])["learning_rate"] == 0.01
     assert f"| `loss` | {round(metrics(run, 'eval')[2], 4):g} |" in card and "step 3" not in card
+
+
+def test_an_evaluators_results_on_other_data_are_not_the_runs(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    RunFolder(copy).append_metrics(3, "eval", {"loss": 0.125, "evaluation": "of other data"})
+    card = exported(copy, tmp_path / "out", "peft")
+    assert f"| `loss` | {round(metrics(run, 'eval')[3], 4):g} |" in card
 
 
 def test_a_split_that_was_trained_on_is_not_called_the_evaluation_data(run, tmp_path):

@@ -187,6 +187,23 @@ def test_a_chart_gets_the_steps_that_it_missed_without_any_notice(trained, fake)
     assert fake.points == [1, 2, 3, 4, 5, 6]
 
 
+def test_an_evaluator_reports_to_a_chart_of_its_own(trained, store):
+    class NextCheckpoint(mf.callbacks.Callback):
+        def on_test_end(self, logs):
+            if self.model.step == 2:
+                aside.rename(newest)
+
+    newest = trained / "checkpoints/step-00000004"
+    aside = newest.rename(trained / "aside")
+    flags = {"report_to": "mlflow", "eval_steps": 2, "eval_timeout_mins": 0.1}
+    mf.train(trained, schedule="continuous_eval", callbacks=NextCheckpoint(), **flags)
+    client, (run,) = mlflow_runs()
+    assert (run.info.run_name, run.info.status) == ("run (evaluator)", "FINISHED")
+    logged = [(x["step"], x["loss"]) for x in RunFolder(trained).read_metrics()[-2:]]
+    assert history(client, run, "eval/loss") == logged and dict(logged).keys() == {2, 4}
+    assert "train/loss" not in run.data.metrics and not (trained / "mlflow_run.json").exists()
+
+
 def test_fit_and_evaluate_report_through_a_callback(store, tmp_path):
     class Interruption(mf.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
