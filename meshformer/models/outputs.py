@@ -1,11 +1,12 @@
 """The results of a transformer's forward pass, from which a task builds its loss."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
 from meshformer import ops
 from meshformer.compat import mtf, tf
-from meshformer.config.groups import TaskConfig
+from meshformer.config.groups import BatchConfig, TaskConfig
 from meshformer.config.modes import ModeKeys
 from meshformer.config.registry import MODELS
 from meshformer.config.teacher import teacher_of
@@ -30,6 +31,17 @@ def vocabulary_logits(factors: Factors, size: int) -> mtf.Tensor:
     return ops.merge_batch(logits, len(batch)) if len(batch) > 1 else logits
 
 
+@dataclasses.dataclass
+class _LossTerms:
+    """What the passes that make one loss have in common."""
+
+    # Its `losses` are those of the layers that no term has taken yet.
+    context: Context
+    taken: dict[str, mtf.Tensor] = dataclasses.field(default_factory=dict)
+    # What the terms so far are means over, in the words of an error.
+    over: str | None = None
+
+
 class Outputs:
     """The results of a forward pass, which `Task.loss` is given.
 
@@ -49,8 +61,7 @@ class Outputs:
         self.hidden_states, self._model, self._features = hidden_states, model, features
         self._targets, self._factors, self._context = targets, factors, context
         self._run_again, self._size = run_again, targets.problem.vocab_size["targets"]
-        # The denominator of the loss's terms so far: the number of either tokens or rows.
-        self._loss_count: mtf.Tensor | None = None
+        self._terms = _LossTerms(context)
 
     @functools.cached_property
     def reference(self) -> "Outputs":
@@ -74,8 +85,9 @@ class Outputs:
     def of(self, side: str) -> "Outputs":
         """Returns the `Outputs` of a second pass, on another of the task's `token_features`."""
         other = self._run_again(side)
+        other._terms = self._terms
         for name, loss in other._context.losses.items():
-            self._context.add_loss(name, loss)
+            self._terms.context.add_loss(name, loss)
         return other
 
     @functools.cached_property
@@ -158,24 +170,28 @@ class Outputs:
         return Mean(mtf.reduce_sum(values * self._rows), self._row_count)
 
     def _as_loss(self, mean: Mean) -> mtf.Tensor:
-        """Turns a mean into a term of the loss. The first term also gets the layers' own losses.
+        """Turns a mean into a term of the loss, together with the layers' losses that are left.
 
         All terms must have the same count, since microbatches could not be added up otherwise.
         """
-        model, losses, length = self._model, self._context.losses, self.mask.shape[-1].size
-        if self._loss_count is not None and self._loss_count is not mean.count:
+        model, terms, is_per_token = self._model, self._terms, mean.count is self._token_count
+        over = f"the tokens of {self._targets.name}" if is_per_token else "rows"
+        if terms.over not in (None, over):
             raise MeshformerError(
-                "the loss has a mean over tokens and a mean over rows, which microbatches could "
-                "not add up. Give all its terms one value for each token, or all one for each row."
+                f"the loss has a mean over {terms.over} and a mean over {over}, which microbatches "
+                "could not add up. Give all its terms one value for each token of the same text, "
+                "or all one for each row."
             )
+        terms.over = over
         model.loss_weight, model.token_count, total = mean.count, self._token_count, mean.total
-        if self._loss_count is None:
-            self._loss_count = mean.count
-            # The layers' losses, such as the one that balances experts, are sums over tokens.
-            for name, loss in losses.items():
-                model.metrics[name] = Mean(loss, self._token_count)
-                if self._context.training:
-                    total += loss if mean.count is self._token_count else loss / length
+        # The layers' losses, such as the one that balances experts, are sums over tokens. A mean
+        # over rows divides them by max_length, because the padded length depends on the mesh.
+        losses, terms.context.losses = terms.context.losses, {}
+        for name, loss in losses.items():
+            terms.taken[name] = terms.taken[name] + loss if name in terms.taken else loss
+            model.metrics[name] = Mean(terms.taken[name], self._token_count)
+            if self._context.training:
+                total += loss if is_per_token else loss / model.hparams[BatchConfig].max_length
         return ratio(Mean(total, mean.count))
 
     def mean(self, values: mtf.Tensor) -> mtf.Tensor:

@@ -22,6 +22,7 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     assert_same_as_unsplit,
+    lm,
     make_batch,
     metrics,
     overrides,
@@ -123,6 +124,43 @@ def weighted_batch(seed=0):
 
 def preferred_batch(seed=0):
     return dict(zip(["chosen", "rejected"], make_batch(seed).values(), strict=True))
+
+
+def step_with_experts(loss, batch, monkeypatch, **values):
+    monkeypatch.setattr(Preferred, "loss", lambda _, outputs: loss(outputs))
+    model = lm("moe", moe_num_experts=2, moe_hidden_size=8, moe_dropless=True, moe_loss_coef=1.0)
+    return tiny_trainer(**model | NO_DROPOUT | values, task="preferred").train_on_batch(batch)
+
+
+def row_loss(outputs):
+    log_probs = outputs.log_probs()
+    return outputs.mean(-mtf.reduce_sum(log_probs, reduced_dim=log_probs.shape[-1]))
+
+
+def test_the_experts_loss_beside_a_mean_over_rows_does_not_depend_on_the_padding(monkeypatch):
+    # Short rows are padded to 33 tokens on one device, and to 34 with the length split.
+    losses = [
+        step_with_experts(row_loss, preferred_batch(), monkeypatch, max_length=66, **mesh)["loss"]
+        for mesh in ({}, {"mesh_shape": "a:2", "layout": "length:a"})
+    ]
+    assert_close(*losses)
+
+
+def test_the_experts_loss_of_each_pass_counts_once(monkeypatch):
+    orders = [
+        lambda outputs: row_loss(outputs) + row_loss(outputs.of("rejected")),
+        lambda outputs: row_loss(outputs.of("rejected")) + row_loss(outputs),
+    ]
+    first, second = (step_with_experts(x, preferred_batch(), monkeypatch) for x in orders)
+    assert_close(first["loss"], second["loss"])
+
+
+def test_means_over_the_tokens_of_two_texts_are_refused(monkeypatch):
+    def loss(outputs):
+        return outputs.cross_entropy() + outputs.of("rejected").cross_entropy()
+
+    with pytest.raises(mf.MeshformerError, match=r"tokens of chosen and .* tokens of rejected"):
+        step_with_experts(loss, preferred_batch(), monkeypatch)
 
 
 @pytest.mark.parametrize("impl", IMPLS)
