@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
 DEMO := runs/demo
 # pip compiles nothing below, so Python must keep the bytecode of the few modules that it loads.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,10 +37,13 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
-test-all: lint
-	$(BIN)/pytest --quiet --numprocesses=2 --dist=worksteal
+# In several runs, because a process keeps some memory for every program that it has compiled.
+test-all: test
+	$(PYTEST) -m slow tests/exact
+	$(PYTEST) -m slow tests/interop
+	$(PYTEST) -m slow --ignore=tests/exact --ignore=tests/interop
 
 # In an environment of its own, because XLA's compiler for GPUs is for Linux only, and takes several GB.
 test-gpu: | $(BIN)/pip

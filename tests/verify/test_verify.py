@@ -162,12 +162,8 @@ def test_no_operation_of_a_sound_model_is_blamed():
         recompute_grads=True,
         **values,
     )
-    assert (
-        first_divergence(
-            split.optimizer, tiny_trainer(**values).optimizer, make_batch(), isolated=True
-        )
-        is None
-    )
+    optimizers = split.optimizer, tiny_trainer(**values).optimizer
+    assert first_divergence(*optimizers, make_batch(), isolated=True, tolerance=TOLERANCE) is None
 
 
 class Regression(mf.MtfModel):
