@@ -2,8 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-# These two live at the top of the checkout and are installed inside the package.
-MAPPED = {"meshformer.hparams": "hparams", "meshformer.problems": "problems"}
+# These live at the top of the checkout and are installed inside the package.
+MAPPED = {f"meshformer.{name}": name for name in ("examples", "hparams", "problems")}
 # What the tests and the benchmarks compare against. Neither is needed at run time.
 JUDGES = ["torch==2.13.0", "transformers", "peft"]
 # The tests compare the values of frozen_dtype=nf4 with its own.

@@ -27,7 +27,7 @@ from meshformer.training.restoring import Purpose
 
 ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# examples/orders.jsonl has none of these items, and none of these ways to ask.
+# examples/orders.py has none of these items, and none of these ways to ask.
 NEW_ORDERS = {
     "Could I get three large lemonades?": {"item": "lemonade", "size": "large", "count": 3},
     "For me, a small cappuccino.": {"item": "cappuccino", "size": "small", "count": 1},
@@ -67,7 +67,7 @@ def chat(folder: Path) -> bool:
     import torch
     import transformers
 
-    run_block(folder, "examples/orders.jsonl")
+    run_block(folder, "orders.jsonl")
     run_block(folder, "--format=peft")
     trainer = mf.load(folder / "runs/orders", weights_only=True)
     questions = [[{"role": "user", "content": x}] for x in NEW_ORDERS]

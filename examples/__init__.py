@@ -1,0 +1,1 @@
+"""Small programs that the manual uses. They are installed as `meshformer.examples`."""
