@@ -78,16 +78,11 @@ def _trained(folder: Path, name: str, exact: bool, seed: int, more: list[str]) -
 
 
 def hashes(folder: Path, more: list[str]) -> None:
-    rows = [
-        [
-            name,
-            *(cell for exact in (True, False) for cell in _trained(folder, name, exact, 0, more)),
-        ]
-        for name in RUNS
-    ]
-    for seed in (1, 2):
-        rows.append([f"seed {seed}", "", "", *_trained(folder, "one device", False, seed, more)])
-    print_table(["Run", "Exact hash", "Loss", "Float32 hash", "Loss"], rows)
+    rows = []
+    for name, seed in [*((name, 0) for name in RUNS), ("one device", 1), ("one device", 2)]:
+        exact, usual = (_trained(folder, name, x, seed, more) for x in (True, False))
+        rows.append([name, seed, *exact, *usual])
+    print_table(["Run", "Seed", "Exact hash", "Loss", "Float32 hash", "Loss"], rows)
 
 
 def main() -> None:
