@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import meshformer as mf
+from meshformer.data.readers.hub import download_files
 from meshformer.io import progress, status_line
 from meshformer.io.progress import Activity
 from meshformer.io.units import counted
@@ -190,6 +191,21 @@ def test_training_leaves_every_log_line_on_the_screen(tmp_path, workers):
     assert steps == list(range(1, 151)) and lines[-1].startswith("Step 150 is saved")
     assert results.startswith('{"step": 150') and not any("━" in line for line in lines)
     assert any(re.match(rf"step \d+/150 {BAR}", line) for line in terminal.status_lines)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_only_a_slow_download_draws_a_bar(is_slow, monkeypatch, tmp_path):
+    drawn = io.StringIO()
+
+    def download(name, tqdm_class, **_):
+        bar = tqdm_class(total=1, file=drawn, disable=False)
+        bar.start_t -= 10 if is_slow else 0
+        bar.set_description("Download complete")
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert download_files("owner/model", ["*"], "The model") == tmp_path
+    assert ("Download complete" in drawn.getvalue()) == is_slow
 
 
 def test_counts_agree_with_their_nouns():

@@ -96,7 +96,7 @@ def test_the_shards_that_the_index_names_are_downloaded(pretrained, tmp_path, mo
     (hub / "consolidated.safetensors").write_text("")
     (cache := tmp_path / "cache").mkdir()
 
-    def download(name, revision, allow_patterns):
+    def download(name, allow_patterns, **_):
         for path in (path for pattern in allow_patterns for path in hub.glob(pattern)):
             shutil.copy(path, cache)
         return cache

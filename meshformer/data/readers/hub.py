@@ -1,13 +1,16 @@
-"""Names on the Hugging Face hub, and error messages for downloads that fail."""
+"""Names on the Hugging Face hub, downloads of a model's files, and messages for their failures."""
 
 import contextlib
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from meshformer.errors import MeshformerError
 from meshformer.io.credentials import reason_for
 
+_QUIET_SECONDS = 1
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
 
@@ -49,3 +52,32 @@ def naming_hub_failures(subject: str) -> Iterator[None]:
         failure.is_refusal = advice is not None
         # The library's error may quote a mirror's password, or the signed address of a download.
         raise failure from None
+
+
+def download_files(name: str, patterns: Sequence[str], subject: str) -> Path:
+    """Downloads a model's files that match the patterns, and returns their cache folder.
+
+    `subject` begins the message of a failure.
+    """
+    from huggingface_hub import snapshot_download, utils
+
+    bars = contextlib.ExitStack()
+
+    class LateBar(utils.tqdm):
+        """Appears only for a slow download. The hub would draw bars even for cached files."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS, "leave": False})
+            # Left to the garbage collector, a bar would erase a line of some later output.
+            bars.callback(self.close)
+
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            if not self.disable and self.format_dict["elapsed"] >= _QUIET_SECONDS:
+                super().refresh(*arguments, **options)
+
+    repository, revision = split_revision(name)
+    with naming_hub_failures(subject), bars:
+        folder = snapshot_download(
+            repository, revision=revision, allow_patterns=[*patterns], tqdm_class=LateBar
+        )
+    return Path(folder)

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-from meshformer.data.readers.hub import HUB_NAME, naming_hub_failures, split_revision
+from meshformer.data.readers.hub import (
+    HUB_NAME,
+    download_files,
+)
 from meshformer.data.readers.lines import read_text
 from meshformer.data.vocabularies.base import TEMPLATES, Vocabulary
 from meshformer.data.vocabularies.chat import Chat
@@ -37,12 +40,8 @@ def read_templates(name: str) -> dict[str, str | None]:
 
 
 def _downloaded(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    repository, revision = split_revision(name)
     files = ["tokenizer_config.json", *TEMPLATE_FILES.values()]
-    with naming_hub_failures(f"--chat_template={name} is not a local file, and"):
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=files))
+    return download_files(name, files, f"--chat_template={name} is not a local file, and")
 
 
 def with_chat_template(vocabulary: Vocabulary, name: str | None) -> Vocabulary:

@@ -16,7 +16,11 @@ import safetensors
 
 from meshformer.checkpoint.tensor_files import TensorFiles
 from meshformer.config.mesh import Region, whole_region
-from meshformer.data.readers.hub import HUB_NAME, naming_hub_failures, split_revision
+from meshformer.data.readers.hub import (
+    HUB_NAME,
+    download_files,
+    split_revision,
+)
 from meshformer.data.vocabularies import special_ids
 from meshformer.errors import MeshformerError
 from meshformer.interop.huggingface.families import family_in
@@ -64,11 +68,7 @@ def is_hub_name(name: str) -> bool:
 
 def download(name: str, *patterns: str) -> Path:
     """Downloads a model's files that match the patterns, and returns their cache folder."""
-    from huggingface_hub import snapshot_download
-
-    repository, revision = split_revision(name)
-    with naming_hub_failures(f"{name} is not a folder here, and"):
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*patterns]))
+    return download_files(name, patterns, f"{name} is not a folder here, and")
 
 
 def fetch(name: str) -> Path:
