@@ -40,7 +40,7 @@ def _field(workload: str, allocators: list[bool], **changes) -> dict[str, Contes
     for name, (module, options) in PEERS.items():
         for tuned in allocators:
             contestant = Contestant(module, tuned, workload=workload, **options, **changes)
-            field[name + ", tuned" * tuned] = contestant
+            field[f"{name}, tuned" if tuned else name] = contestant
     return field
 
 
@@ -76,14 +76,27 @@ def compare(workload: str, rounds: int, allocators: list[bool]) -> None:
     print(f"The limit: {LIMIT_FLOPS / statistics.median(seconds['limit']) / 1e9:.0f} GFLOP/s\n")
 
 
+def products(rounds: int) -> None:
+    """On some CPUs PyTorch's products are slow, which then explains much of its steps' ratios."""
+    field = {"TensorFlow": Contestant("limit", True), "PyTorch": Contestant("limit_pytorch", True)}
+    with started(field):
+        seconds = race(field, rounds)
+    rows = [
+        [name, f"{LIMIT_FLOPS / statistics.median(x) / 1e9:.0f}", ratio(x, seconds["TensorFlow"])]
+        for name, x in seconds.items()
+    ]
+    print_table(["One large product", "GFLOP/s", "Time ÷ TensorFlow's"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--tuned_only", action="store_true", help="leave out the untuned peers")
     flags = parser.parse_args()
+    products(flags.rounds)
     for workload in flags.workloads:
-        compare(workload, flags.rounds, [True, False][: 2 - flags.tuned_only])
+        compare(workload, flags.rounds, [True] if flags.tuned_only else [True, False])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One large matrix product on all cores, which no training step can beat for its FLOPs."""
+"""One large matrix product on all cores, which shows about how fast this machine can compute."""
 
 from meshformer.compat import tf
 

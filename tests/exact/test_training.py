@@ -18,11 +18,12 @@ from tests.exact.mixes import (
 from tests.helpers import assert_close, assert_identical, lm, tiny_trainer
 
 slow = pytest.mark.slow
-QUICK_SEEDS = 3, 6, 8
+# One mix for each optimizer, of those that compile quickly.
+QUICK_SEEDS = 4, 6, 17
 
 
 @pytest.mark.parametrize(
-    "seed", [x if x in QUICK_SEEDS else pytest.param(x, marks=slow) for x in range(12)]
+    "seed", [x if x in QUICK_SEEDS else pytest.param(x, marks=slow) for x in [*range(12), 17]]
 )
 def test_a_random_mix_has_the_same_hashes_on_a_random_mesh(seed, monkeypatch):
     model = random_model(seed)
@@ -96,7 +97,7 @@ def test_the_size_of_a_tile_changes_no_bit(monkeypatch):
     assert_identical(exact_trainer(model).gradients(batch_for(model, 0)), whole)
 
 
-@pytest.mark.parametrize("seed", [3, *(pytest.param(x, marks=slow) for x in (0, 1, 2, 5, 16))])
+@pytest.mark.parametrize("seed", [4, *(pytest.param(x, marks=slow) for x in (0, 1, 2, 3, 5, 16))])
 def test_gradients_are_those_of_float32(seed):
     model = random_model(seed) | {"activation_dtype": "float32", "num_microbatches": 1}
     batch = batch_for(model, 0)
