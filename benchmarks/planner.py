@@ -195,7 +195,7 @@ def train(hparams: mf.HParams, steps: int) -> mf.Trainer:
 def memory_row(name: str) -> list:
     from meshformer import planning
 
-    tiny = "layout=batch:all,d_kv=8,batch_size=2,max_length=64,decoder_layers=[drd]"
+    tiny = "layout=batch:all,batch_size=2,max_length=64,decoder_layers=[drd]"
     train(hparams_of(tiny, CHOICE_VOCAB_SIZE), steps=1)
     hparams, before = hparams_of(MEMORY_MODELS[name], MEMORY_VOCAB_SIZE), memory("VmRSS")
     train(hparams, steps=2)
