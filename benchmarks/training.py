@@ -5,9 +5,9 @@ import math
 import statistics
 
 from benchmarks.contest import Contestant, milliseconds, print_table, race, ratio, started
-from benchmarks.workloads import BOTH_WAYS, DATA_PARALLEL, MODEL_PARALLEL, WORKLOADS
+from benchmarks.workloads import BOTH_WAYS, DATA_PARALLEL, MODEL_PARALLEL, PRODUCT_SIZE, WORKLOADS
 
-LIMIT_FLOPS = 2 * 2048**3
+LIMIT_FLOPS = 2 * PRODUCT_SIZE**3
 XLA = "mesh_shape=,mesh_impl=xla"
 # Our layouts for each workload. Everything is compared with the first.
 LAYOUTS = {

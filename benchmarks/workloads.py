@@ -9,6 +9,8 @@ from meshformer import HParams, get_hparams
 LEARNING_RATE = 1e-3
 BETAS = 0.9, 0.999
 EPSILON = 1e-8
+# The side of the square matrices whose product shows how fast the machine can compute.
+PRODUCT_SIZE = 2048
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import torch
 
-SIZE = 2048
+from benchmarks.workloads import PRODUCT_SIZE
 
 
 def make():
-    a, b = torch.randn(2, SIZE, SIZE)
+    a, b = torch.randn(2, PRODUCT_SIZE, PRODUCT_SIZE)
     return lambda: float((a @ b)[0, 0])
