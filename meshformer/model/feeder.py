@@ -140,6 +140,12 @@ class Feeder:
                 )
         return arrays
 
+    @property
+    def empty_rows(self) -> int:
+        """How many rows of padding fill a batch of `batch_size` up to what the mesh divides."""
+        size, multiple = self._hparams[BatchConfig].batch_size, self._source.shapes.row_multiple
+        return self._padded_rows(size, None, self._microbatches, multiple, False) - size
+
     def _padded_rows(
         self, real: int, rows: int | None, parts: int, row_multiple: int, is_opaque: bool
     ) -> int:

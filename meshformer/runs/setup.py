@@ -42,11 +42,12 @@ from meshformer.program import Target
 from meshformer.program.shapes import BatchShapes
 from meshformer.runs import usr_dir
 from meshformer.runs.batches import EVAL_STEPS, evaluation_fingerprint
+from meshformer.runs.earlier import Earlier, Start
 from meshformer.runs.eval_metric import check_metric, metric_inputs
 from meshformer.runs.lengths import fitted_rows, longest_row, shortened_rows
 from meshformer.runs.opening import NO_VOCABULARY
 from meshformer.runs.request import request_for
-from meshformer.runs.resolve import DataStatistics, Earlier, Run, Start, resolve, with_data
+from meshformer.runs.resolve import DataStatistics, Run, resolve, with_data
 from meshformer.runs.sampling import StandInPolicy, sampling_options
 from meshformer.runs.teacher import Teacher
 from meshformer.tasks import Task, task_of

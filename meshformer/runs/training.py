@@ -15,7 +15,7 @@ from meshformer.api.trainer import Trainer
 from meshformer.backends import cluster_spec
 from meshformer.checkpoint.run_folder import RunFolder
 from meshformer.config import fine_tuning_defaults
-from meshformer.config.groups import BatchConfig, MeshConfig, ScheduleConfig
+from meshformer.config.groups import BatchConfig, ScheduleConfig
 from meshformer.config.modes import ModeKeys
 from meshformer.config.options import Origin
 from meshformer.config.run_config import FLAGS, RunConfig
@@ -24,12 +24,13 @@ from meshformer.io.units import counted
 from meshformer.model.metrics import Logs
 from meshformer.program.schedule import warn_if_short, warn_of_jump
 from meshformer.runs.batches import EVAL_STEPS, evaluation_batches
+from meshformer.runs.earlier import Earlier, Start
 from meshformer.runs.eval_metric import metric_callbacks, metric_of
 from meshformer.runs.evaluation import evaluate_on_schedule
 from meshformer.runs.lengths import pads_batches
 from meshformer.runs.opening import stored_programs
 from meshformer.runs.request import folder_of, store_request, storing_request, with_config_file
-from meshformer.runs.resolve import Earlier, Run, Start
+from meshformer.runs.resolve import Run
 from meshformer.runs.rewards import RewardError, Rewards
 from meshformer.runs.rollouts import Rollouts, for_training
 from meshformer.runs.setup import PendingRun, Setup, set_up
@@ -121,14 +122,8 @@ def _announce_epochs(data: PreparedData, batches: TrainBatches, last_step: int) 
     log.info(f"By step {last_step:,} the run reads {parts}.")
 
 
-def _empty_rows(trainer: Trainer) -> int:
-    """How many rows fill each batch up to a size that the mesh divides."""
-    multiple = trainer.model.shapes.row_multiple * trainer.hparams[MeshConfig].num_microbatches
-    return -trainer.hparams[BatchConfig].batch_size % multiple
-
-
 def _warn_of_empty_rows(trainer: Trainer) -> None:
-    if empty := _empty_rows(trainer):
+    if empty := trainer.model.feeder.empty_rows:
         size = trainer.hparams[BatchConfig].batch_size
         log.warning(
             f"the mesh does not divide batch_size ({size:,}), so each step has "
@@ -139,7 +134,7 @@ def _warn_of_empty_rows(trainer: Trainer) -> None:
 
 def _rows_to_read(trainer: Trainer) -> list[int] | None:
     """This process's rows of a batch, or None for all, since filling moves rows between devices."""
-    return None if _empty_rows(trainer) else trainer.model.local_rows()
+    return None if trainer.model.feeder.empty_rows else trainer.model.local_rows()
 
 
 def _restore(trainer: Trainer, pending: PendingRun) -> list[int]:
@@ -241,7 +236,7 @@ def _trainer(pending: PendingRun, setup: Setup) -> Trainer:
         | {"--eval_metric": config.eval_metric, **{name: config[name] for name in timing}}
     )
     if example := model.feeder.example:
-        rows = trainer.hparams[BatchConfig].batch_size + _empty_rows(trainer)
+        rows = trainer.hparams[BatchConfig].batch_size + model.feeder.empty_rows
         model.feeder.require_memory(ModeKeys.TRAIN, example, rows)
     log.info(trainer.summary())
     schedule = trainer.hparams[ScheduleConfig]

@@ -16,7 +16,8 @@ from meshformer.data.batching.order import Reader
 from meshformer.interop.describing import hparams_of
 from meshformer.interop.huggingface.source import read_config
 from meshformer.program.schedule import learning_rate
-from meshformer.runs.resolve import DataStatistics, Earlier, Start, resolve
+from meshformer.runs.earlier import Earlier, Start
+from meshformer.runs.resolve import DataStatistics, resolve
 from tests.helpers import LM, tiny_hparams
 from tests.interop.pretrained import LLAMA, write_model
 

@@ -12,7 +12,8 @@ from meshformer.config.options import Origin
 from meshformer.config.run_config import FLAGS, RunConfig
 from meshformer.program.schedule import learning_rate
 from meshformer.runs.config_file import config_text, read_config
-from meshformer.runs.resolve import Earlier, Start, resolve
+from meshformer.runs.earlier import Earlier, Start
+from meshformer.runs.resolve import resolve
 
 
 def first_run(**flags):
