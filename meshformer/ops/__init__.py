@@ -2,7 +2,8 @@
 
 from meshformer.ops.activation import activate
 from meshformer.ops.attention import attention
-from meshformer.ops.attention_kernel import Conditions, Pattern
+from meshformer.ops.attention_inputs import Conditions
+from meshformer.ops.attention_kernel import Pattern
 from meshformer.ops.base import count, local
 from meshformer.ops.choosing import choose
 from meshformer.ops.contraction import contract

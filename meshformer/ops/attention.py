@@ -12,7 +12,8 @@ from meshformer.compat import mtf, tf
 from meshformer.ops import attention_kernel as kernel
 from meshformer.ops import cpu_kernels
 from meshformer.ops.attention_call import attention_call
-from meshformer.ops.attention_kernel import Conditions, Pairs, Pattern, Queries
+from meshformer.ops.attention_inputs import Conditions, GradientOp, LoweredConditions, output_specs
+from meshformer.ops.attention_kernel import Pairs, Pattern, Queries
 from meshformer.ops.base import Devices, LaidOut, Op, to_float32
 from meshformer.ops.capabilities import Index
 from meshformer.ops.exact_attention import exact_attention
@@ -22,7 +23,7 @@ from meshformer.ops.heads import for_each_group, for_each_head
 Totals = list[LaidOut]
 
 
-class _Ring(kernel.LoweredConditions):
+class _Ring(LoweredConditions):
     """Passes blocks of keys and values round the ring of devices that split the length.
 
     If the length is not split, the ring has one device and one block.
@@ -141,7 +142,7 @@ class _Attention(Op):
     def __init__(
         self, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, conditions: Conditions, pattern: Pattern
     ) -> None:
-        outputs, whole = kernel.output_specs(q, v, conditions)
+        outputs, whole = output_specs(q, v, conditions)
         super().__init__("attention", [q, k, v, *conditions], outputs, whole)
         self.pattern, segments = pattern, {conditions.query_segment, conditions.key_segment}
         is_plain = segments == {None} and not conditions.bias and conditions.query_position
@@ -188,7 +189,7 @@ def _merge_all(results: tf.Tensor, log_sums: tf.Tensor) -> tuple[tf.Tensor, tf.T
     return tf.reduce_sum(to_float32(results) * tf.exp(log_sums - log_sum), 0), log_sum
 
 
-class _AttentionGradient(kernel.GradientOp):
+class _AttentionGradient(GradientOp):
     _forward: _Attention
 
     def compute(

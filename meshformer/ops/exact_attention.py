@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from meshformer.compat import after_all, mtf, tf
 from meshformer.ops import attention_kernel as kernel
 from meshformer.ops import sums
-from meshformer.ops.attention_kernel import Conditions, Keys, Pairs, Pattern, Queries, cut
+from meshformer.ops.attention_inputs import Conditions, GradientOp, LoweredConditions, output_specs
+from meshformer.ops.attention_kernel import Keys, Pairs, Pattern, Queries, cut
 from meshformer.ops.base import Devices, LaidOut, Op, to_float32
 from meshformer.ops.heads import repeat_heads
 from meshformer.program.exact import ON_GRID, PEAKED_BITS, grid_bits
@@ -71,7 +72,7 @@ def _transposed(x: tf.Tensor | None) -> tf.Tensor | None:
     return x[:, None] if x.shape.rank == 1 else tf.linalg.matrix_transpose(x)
 
 
-class _Scores(kernel.LoweredConditions):
+class _Scores(LoweredConditions):
     """Provides the conditions of the scores, with either the keys or the queries all-gathered."""
 
     def __init__(self, on: Devices, forward: "_ExactAttention", values: Conditions) -> None:
@@ -113,7 +114,7 @@ class _Scores(kernel.LoweredConditions):
 class _ExactAttention(Op):
     def __init__(self, inputs: list[mtf.Tensor | None], pattern: Pattern) -> None:
         q, _, v = inputs[:3]
-        outputs, whole = kernel.output_specs(q, v, Conditions(*inputs[3:]))
+        outputs, whole = output_specs(q, v, Conditions(*inputs[3:]))
         super().__init__("attention", inputs, outputs, whole)
         self.pattern = pattern
 
@@ -155,7 +156,7 @@ def _bias_gradient_terms(dscores: tf.Tensor, pairs: Pairs) -> tf.Tensor:
     return tf.reshape(tf.transpose(to_float32(totals)), [*leading, queries, width])
 
 
-class _ExactAttentionGradient(kernel.GradientOp):
+class _ExactAttentionGradient(GradientOp):
     _forward: _ExactAttention
 
     def compute(
