@@ -39,7 +39,7 @@ from meshformer.models.transformer import MtfTransformer
 from meshformer.ops import state
 from meshformer.ops.graph import graph_state
 from meshformer.ops.loop import blocks_of, carried_inputs, each_block, microbatch_of
-from meshformer.ops.slicewise import give_gradient
+from meshformer.ops.slicewise import mend_gradients
 from meshformer.ops.variables import drop_assignments, is_trained, slot_variable
 from meshformer.program import CacheShape, LossForm, Role, Step, Target, signature_of
 from meshformer.program.batch_format import SAMPLE_WEIGHT
@@ -222,10 +222,7 @@ class StepBuilder:
         graph = loss.graph
         weights, start = list(filter(is_trained, graph.trainable_variables)), len(graph.operations)
         values = [weight.value for weight in weights]
-        for op in graph.operations:
-            # Outside a loop, the stock gradient is right for one input that is not broadcast.
-            if len(op.inputs) != 1 or any(y.shape != op.inputs[0].shape for y in op.outputs):
-                give_gradient(op)
+        mend_gradients(graph)
         grads = mtf.gradients([loss], values + carried_inputs(graph, values), dy and [dy])
         recompute_for_backward(graph, start, bool(mesh_spec(self.hparams).storage), self._is_xla)
         return {w: grad for w, grad in zip(weights, grads, strict=False) if grad is not None}

@@ -101,8 +101,8 @@ def short_convolution(
     """Convolves `x` [batch..., length, channels...] with a float32 `kernel` [taps, channels...].
 
     `documents` [batch..., length] numbers the documents of each row in order. `before` holds the
-    taps - 1 inputs that precede `x`, which are otherwise zeros. It is only for decoding: the
-    gradient does not take `before` into account.
+    taps - 1 inputs that precede `x`, which are otherwise zeros. It is only for decoding: with
+    `before`, the convolution has no gradient.
     """
     return _Convolution(x, kernel, documents, before).output
 

@@ -61,3 +61,11 @@ def give_gradient(op: mtf.Operation) -> None:
     """Gives `op` this module's gradient, if it is a slicewise operation without one of its own."""
     if function := function_without_gradient(op):
         set_gradient_function(op, functools.partial(_backward, function))
+
+
+def mend_gradients(graph: mtf.Graph) -> None:
+    """Gives this module's gradient to each operation outside a loop that needs it."""
+    for op in graph.operations:
+        # There the default is right for a single input that is not broadcast.
+        if len(op.inputs) != 1 or any(y.shape != op.inputs[0].shape for y in op.outputs):
+            give_gradient(op)

@@ -10,7 +10,8 @@ from meshformer import ops
 from meshformer.compat import mtf, tf
 from meshformer.layers.rotary import rotary_tables
 from meshformer.ops import contraction, fusion
-from meshformer.ops.slicewise import give_gradient
+from meshformer.ops.convolution import short_convolution
+from meshformer.ops.slicewise import mend_gradients
 from meshformer.program import Target, hashing
 from meshformer.program.initializers import Normal
 from meshformer.program.target import Tiling
@@ -246,10 +247,30 @@ def test_slicewise_sums_the_gradient_of_a_broadcast_input_over_the_devices():
 
     def ours(x, w):
         y, z = mtf.slicewise(function, [x, w], [x.shape, w.shape], [x.dtype] * 2, x.shape.dims)
-        give_gradient(y.operation)
+        mend_gradients(y.graph)
         return y + z
 
     check(ours, lambda x, w: sum(function(x, w)), [ROWS, "d_model"], layout="batch:a", impls=IMPLS)
+
+
+def test_slicewise_sums_the_gradient_of_its_only_input_if_that_is_broadcast():
+    def ours(w):
+        shape = mtf.Shape(dims("batch d_model"))
+        y = mtf.slicewise(lambda w: tf.sin(w)[None], [w], shape, w.dtype, shape.dims)
+        mend_gradients(y.graph)
+        return y
+
+    check(ours, lambda w: tf.stack([tf.sin(w)] * 2), ["d_model"], layout="batch:a", impls=IMPLS)
+
+
+def test_a_convolution_that_continues_from_a_cache_refuses_to_give_a_gradient():
+    mesh = mtf.Mesh(mtf.Graph(), "mesh")
+    x, kernel, before = (
+        mtf.zeros(mesh, dims(names)) for names in (ROWS, "heads d_model", "batch one d_model")
+    )
+    y = short_convolution(x, kernel, before=before)
+    with pytest.raises(NotImplementedError, match="continues from a cache"):
+        mtf.gradients([y], [kernel], [mtf.ones_like(y)])
 
 
 @pytest.mark.parametrize("impl", IMPLS)
