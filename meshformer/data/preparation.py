@@ -12,7 +12,7 @@ from meshformer.data.learning import learned_vocabulary
 from meshformer.data.problem import EncodedProblem, Kind
 from meshformer.data.readers.files import find_files
 from meshformer.data.readers.own_files import READING, OwnFiles
-from meshformer.data.spec import DataSpec
+from meshformer.data.spec import DataSpec, absolute_data
 from meshformer.data.store.cache import digest
 from meshformer.data.store.encoding import Encoding
 from meshformer.data.store.source import StoredSource, TextSource
@@ -59,6 +59,7 @@ def prepare(
     """
     spec.check(encoding)
     sources, eval_sources = spec.sources(encoding)
+    _check_overlap(spec, sources, eval_sources)
     if vocabulary is None:
         spec.check_vocabulary()
         sources[0].generate()
@@ -73,12 +74,6 @@ def prepare(
         splits, evaluation = list(kept), _joined(sources, held_out)
     elif {x.fingerprint for x in splits} & {x.fingerprint for x in parts_of(evaluation)}:
         log.warning("The evaluation data is the same as the training data.")
-    elif shared := sorted(_files_read(sources) & _files_read(eval_sources)):
-        log.warning(
-            f"--train_data includes {counted(len(shared), 'file')} of the evaluation data, such as "
-            f"{shared[0]}, so the evaluation will look better than it is. Name the training files "
-            "without it."
-        )
     train = _joined(sources, splits)
     train = replace(train, weights=spec.config.weights) if isinstance(train, Mixture) else train
     log.info("Training data: %s. Evaluation data: %s.", describe(train), describe(evaluation))
@@ -132,6 +127,27 @@ def _files_read(sources: Sequence[TextSource]) -> set[str]:
             with contextlib.suppress(MeshformerError):
                 names.update(map(str, find_files(problem.data, problem.split)))
     return names
+
+
+def _check_overlap(
+    spec: DataSpec, train: Sequence[TextSource], evaluation: Sequence[TextSource]
+) -> None:
+    """Refuses a folder or a pattern for training that also holds files of the evaluation data."""
+    trained, evaluated = _files_read(train), _files_read(evaluation)
+    if trained == evaluated or not (shared := trained & evaluated):
+        return
+    unnamed = shared - set(map(absolute_data, spec.config.train_data))
+    message = (
+        f"--train_data includes {counted(len(shared), 'file')} of the evaluation data, such as "
+        f"{min(unnamed or shared)}, so the evaluation would look better than it is."
+    )
+    # A stored run goes on with the data that it has, and a file that both flags name is meant.
+    if unnamed and not any(source.stored.tokens for source in train):
+        raise MeshformerError(
+            f"{message} Move the evaluation files elsewhere, or name the training files without "
+            "them, as in --train_data='FOLDER/train*'."
+        )
+    log.warning(message)
 
 
 def _shortened(text: str) -> str:

@@ -76,6 +76,25 @@ def test_one_folder_gives_the_training_and_the_evaluation_data(write):
     assert prepared(data.sources, train_data="set", eval_data="set").fingerprint == data.fingerprint
 
 
+@pytest.mark.parametrize("train_data", ["set", "set/*.jsonl"])
+def test_a_new_run_does_not_train_on_evaluation_files_that_it_has_not_named(
+    train_data, write, caplog
+):
+    for name in ("a", "holdout"):
+        write(f"set/{name}.jsonl", json.dumps({"source": name, "target": "x"}))
+    flags = {"train_data": train_data, "eval_data": "set/holdout.jsonl"}
+    with pytest.raises(MeshformerError, match="includes 1 file of the evaluation data"):
+        prepared(**flags)
+    stored = prepared(train_data=train_data).sources
+    named = flags | {"train_data": ["set/a.jsonl", "set/holdout.jsonl"]}
+    for data in (prepared(stored, **flags), prepared(**named)):
+        assert (inputs(data, data.train), inputs(data, data.eval)) == (
+            ["a", "holdout"],
+            ["holdout"],
+        )
+    assert caplog.text.count("includes 1 file of the evaluation data") == 2
+
+
 @pytest.mark.parametrize("flags", [{}, {"data_weights": "1,1"}])
 def test_a_translation_has_one_direction_in_all_its_files(flags, write):
     first = write("en_de.jsonl", json.dumps({"translation": {"en": "house", "de": "Haus"}}))

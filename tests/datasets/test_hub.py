@@ -186,12 +186,12 @@ def test_files_that_are_left_out_for_their_format_are_named(hub, caplog):
     assert caplog.text.count("leaves out 1 file such as three.json") == 1
 
 
-def test_evaluation_files_within_the_training_data_get_a_warning(hub, caplog):
+def test_evaluation_files_within_the_training_data_are_refused(hub, caplog):
     push(hub, "a.jsonl holdout.jsonl")
     prepared(DECODER, train_data=f"{DATA}/a.*", eval_data=f"{DATA}/holdout.jsonl", vocab="bytes")
     assert "of the evaluation data" not in caplog.text
-    prepared(DECODER, train_data=DATA, eval_data=f"{DATA}/holdout.jsonl", vocab="bytes")
-    assert f"includes 1 file of the evaluation data, such as {DATA}/holdout.jsonl" in caplog.text
+    with pytest.raises(MeshformerError, match=f"evaluation data, such as {DATA}/holdout.jsonl"):
+        prepared(DECODER, train_data=DATA, eval_data=f"{DATA}/holdout.jsonl", vocab="bytes")
 
 
 def test_an_error_does_not_show_the_password_of_a_mirror():
