@@ -92,7 +92,7 @@ def compare_encoder(name: str) -> bool:
 
     texts, has_head = [PROMPT, "A dog runs."], "sentence" not in name
     kind = transformers.AutoModelForMaskedLM if has_head else transformers.AutoModel
-    # In float32, transformers' BERT is itself 1e-5 from the exact logits.
+    # On some CPUs, transformers' BERT in float32 is itself 1e-5 from the exact logits.
     model = kind.from_pretrained(name, dtype=torch.float64).eval().requires_grad_(False)
     given = transformers.AutoTokenizer.from_pretrained(name)(
         texts, padding=True, return_tensors="pt"
