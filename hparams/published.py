@@ -46,7 +46,7 @@ def meshformer_multi30k() -> HParams:
 
 @built_in_set
 def meshformer_multi30k_muon() -> HParams:
-    """The same model with Muon and the norms of Gemma 3's blocks, for an hour on two cores."""
+    """The same model with Muon and the norms of Gemma 3's blocks, trained for 41 epochs."""
     return meshformer_multi30k().update(
         **_MUON,
         ema_decay=0.999,

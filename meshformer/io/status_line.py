@@ -49,7 +49,8 @@ class _SharedStream:
             # A pipe may lead to this terminal too, as under `| tee`.
             self._line.erase()
             count = self._stream.write(data)
-            if data and self._is_terminal:
+            # A forked child keeps half a line in its buffer, or the parent would draw over it.
+            if data and self._is_terminal and self._line.is_showing:
                 self._stream.flush()
                 self._line.follow(ends_line=data[-1:] in ("\n", b"\n"))
             return count

@@ -72,7 +72,13 @@ def test_the_training_line_has_all_its_parts_at_any_width(on_terminal, columns, 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_that_is_forked_while_the_line_is_drawn_can_print(on_terminal):
-    child = multiprocessing.get_context("fork").Process(target=lambda: print("hi", file=sys.stderr))
+    def greet():
+        # `print` writes the text and the line end separately, and a redraw may come between them.
+        sys.stderr.write("hi")
+        time.sleep(0.1)
+        sys.stderr.write("\n")
+
+    child = multiprocessing.get_context("fork").Process(target=greet)
     with on_terminal() as terminal, Activity("Working"):
         # The thread that forks is not the one that holds the lock, as in a redraw.
         with progress._display.line.lock:
