@@ -134,7 +134,8 @@ def _check_overlap(
 ) -> None:
     """Refuses a folder or a pattern for training that also holds files of the evaluation data."""
     trained, evaluated = _files_read(train), _files_read(evaluation)
-    if trained == evaluated or not (shared := trained & evaluated):
+    is_same_data = trained == evaluated and len(train) == len(evaluation)
+    if is_same_data or not (shared := trained & evaluated):
         return
     unnamed = shared - set(map(absolute_data, spec.config.train_data))
     message = (

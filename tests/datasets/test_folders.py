@@ -85,6 +85,8 @@ def test_a_new_run_does_not_train_on_evaluation_files_that_it_has_not_named(
     flags = {"train_data": train_data, "eval_data": "set/holdout.jsonl"}
     with pytest.raises(MeshformerError, match="includes 1 file of the evaluation data"):
         prepared(**flags)
+    with pytest.raises(MeshformerError, match="includes 2 files of the evaluation data"):
+        prepared(train_data=train_data, eval_data=["set/a.jsonl", "set/holdout.jsonl"])
     stored = prepared(train_data=train_data).sources
     named = flags | {"train_data": ["set/a.jsonl", "set/holdout.jsonl"]}
     for data in (prepared(stored, **flags), prepared(**named)):
