@@ -133,7 +133,10 @@ def _check_overlap(
     spec: DataSpec, train: Sequence[TextSource], evaluation: Sequence[TextSource]
 ) -> None:
     """Refuses a folder or a pattern for training that also holds files of the evaluation data."""
-    trained, evaluated = _files_read(train), _files_read(evaluation)
+    # Listing the training files can be slow in a bucket.
+    if not (evaluated := _files_read(evaluation)):
+        return
+    trained = _files_read(train)
     is_same_data = trained == evaluated and len(train) == len(evaluation)
     if is_same_data or not (shared := trained & evaluated):
         return
@@ -142,7 +145,7 @@ def _check_overlap(
         f"--train_data includes {counted(len(shared), 'file')} of the evaluation data, such as "
         f"{min(unnamed or shared)}, so the evaluation would look better than it is."
     )
-    # A stored run goes on with the data that it has, and a file that both flags name is meant.
+    # A stored run keeps its data, and a user who names a file in both flags does so on purpose.
     if unnamed and not any(source.stored.tokens for source in train):
         raise MeshformerError(
             f"{message} Move the evaluation files elsewhere, or name the training files without "

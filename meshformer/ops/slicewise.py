@@ -66,6 +66,6 @@ def give_gradient(op: mtf.Operation) -> None:
 def mend_gradients(graph: mtf.Graph) -> None:
     """Gives this module's gradient to each operation outside a loop that needs it."""
     for op in graph.operations:
-        # There the default is right for a single input that is not broadcast.
+        # Outside a loop, the default gradient is right if the only input is not broadcast.
         if len(op.inputs) != 1 or any(y.shape != op.inputs[0].shape for y in op.outputs):
             give_gradient(op)
